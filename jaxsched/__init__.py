@@ -1,0 +1,1 @@
+"""A JAX simulator and learners for cloud scheduling."""
