@@ -1,0 +1,3 @@
+from jaxsched.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The public names, one module for each part of the product."""

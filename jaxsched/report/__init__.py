@@ -1,0 +1,1 @@
+"""Intervals, tables, plots and the HTML report."""

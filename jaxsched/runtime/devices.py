@@ -1,0 +1,56 @@
+"""Running independent blocks of work on every core or accelerator of a machine."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import TypeVar
+
+import jax
+
+Block = TypeVar("Block")
+Result = TypeVar("Result")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def workers() -> int:
+    """How many blocks run at once: one for each core that this process may use, or for each accelerator."""
+    if not on_cpu():
+        return jax.local_device_count()
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block]) -> Iterator[Result]:
+    """Yield `work(block)` for each block in order, with one block running on each worker.
+
+    Compiled code releases the GIL, so threads fill the cores without a change to JAX's configuration. Only a few
+    results wait at any time, and an interrupt stops after the blocks that are running.
+    """
+    count, devices = workers(), jax.local_devices()
+    free: SimpleQueue[int] = SimpleQueue()
+    for index in range(count):
+        free.put(index % len(devices))
+
+    def run(block: Block) -> Result:
+        index = free.get()
+        try:
+            with jax.default_device(devices[index]):
+                return jax.block_until_ready(work(block))
+        finally:
+            free.put(index)
+
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(count)
+    try:
+        for block in blocks:
+            pending.append(pool.submit(run, block))
+            if len(pending) > 2 * count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

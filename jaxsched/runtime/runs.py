@@ -1,0 +1,113 @@
+"""Run folders: versioned JSON settings beside pytrees in safetensors files."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxsched.errors import InputError
+from jaxsched.runtime.files import output_folder, replacing, versions, write_json
+
+FORMAT = 1
+SETTINGS = "run.json"
+
+Tree = TypeVar("Tree")
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def save_tree(path: str | Path, tree: Any) -> None:
+    """Store a pytree of arrays atomically, with a checksum. Pass `jax.random.key_data`, not typed keys."""
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in _named_leaves(tree).items()}
+    with replacing(path) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": _digest(arrays)}))
+
+
+def load_arrays(path: str | Path) -> dict[str, np.ndarray]:
+    """The arrays of a stored pytree, by their paths such as `params/Dense_0/kernel`."""
+    if not Path(path).is_file():
+        raise InputError(f"{path} is missing; restore it, or train again")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+            stored = (file.metadata() or {}).get("sha256")
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is damaged ({error}); restore it, or train again") from error
+    if stored != _digest(arrays):
+        raise InputError(f"{path} is damaged (its checksum does not match); restore it, or train again")
+    return arrays
+
+
+def load_tree(path: str | Path, like: Tree) -> Tree:
+    """Load a pytree with the structure and shapes of `like`, which may come from `jax.eval_shape`."""
+    arrays, wanted = load_arrays(path), _named_leaves(like)
+    for name, leaf in wanted.items():
+        if name not in arrays or arrays[name].shape != np.shape(leaf):
+            raise InputError(f"{path} does not belong with its settings: it has no {name} of shape {np.shape(leaf)}")
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+
+
+def read_settings(folder: str | Path, kind: str) -> dict[str, Any]:
+    """The settings of a run folder that holds a `kind`, such as "dispatch policy"."""
+    path = Path(folder) / SETTINGS
+    if not path.is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {SETTINGS}")
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise InputError(
+                f"{folder} has format {stored['format']} and this version reads {FORMAT}; upgrade jaxsched"
+            )
+        if stored["kind"] != kind:
+            raise InputError(f"{folder} holds a {stored['kind']}, not a {kind}")
+        return dict(stored["settings"])
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({type(error).__name__}: {error}); restore it, or train again") from error
+
+
+def open_run(
+    folder: str | Path, kind: str, settings: Mapping[str, Any], *, resume: bool = False, overwrite: bool = False
+) -> Path:
+    """Start a run folder or, with `resume`, check that the one there has the same settings.
+
+    Afterwards any safetensors file in the folder belongs to these settings, so a caller resumes from what it finds.
+    """
+    folder, settings = Path(folder), json.loads(json.dumps(settings))
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite contradict each other; pass one")
+    if (folder / SETTINGS).exists() and not overwrite:
+        if not resume:
+            raise InputError(f"{folder} already holds a run; pass --resume or --overwrite, or name another folder")
+        stored = read_settings(folder, kind)
+        for key in sorted(stored.keys() | settings.keys()):
+            old, new = stored.get(key), settings.get(key)
+            if isinstance(old, dict) and isinstance(new, dict):
+                key = next((name for name in old | new if old.get(name) != new.get(name)), key)
+                old, new = old.get(key), new.get(key)
+            if old != new:
+                raise InputError(f"{folder} was started with {key} = {old}, not {new}; resume with the same settings")
+        return folder
+    output_folder(folder, overwrite)
+    if (folder / SETTINGS).exists():
+        for stale in folder.glob("*.safetensors"):
+            stale.unlink()
+    write_json(folder / SETTINGS, {"format": FORMAT, "kind": kind, "versions": versions(), "settings": settings})
+    return folder
