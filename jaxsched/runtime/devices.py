@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
+from threading import Event
 from typing import TypeVar
 
 import jax
@@ -24,11 +25,12 @@ def workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block]) -> Iterator[Result]:
+def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block], stop: Event | None = None) -> Iterator[Result]:
     """Yield `work(block)` for each block in order, with one block running on each worker.
 
     Compiled code releases the GIL, so threads fill the cores without a change to JAX's configuration. Only a few
-    results wait at any time, and an interrupt stops after the blocks that are running.
+    results wait at any time, and an interrupt stops after the blocks that are running; it sets `stop`, so that long
+    blocks can return early.
     """
     count, devices = workers(), jax.local_devices()
     free: SimpleQueue[int] = SimpleQueue()
@@ -53,4 +55,6 @@ def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block]) -> Iter
         while pending:
             yield pending.popleft().result()
     finally:
+        if stop:
+            stop.set()
         pool.shutdown(cancel_futures=True)

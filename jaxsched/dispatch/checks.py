@@ -1,0 +1,22 @@
+"""The limits of the dispatch model, and the check that enforces them."""
+
+from numbers import Integral, Real
+
+from jaxsched.errors import InputError
+
+MAX_MACHINES = 10_000
+MAX_SLOTS = 1_024
+MAX_SLOT_TABLE = 1_000_000  # machines x the most slots of any of them
+MAX_TYPES = 1_000
+MAX_JOBS = 100_000_000
+MAX_TRACE_JOBS = 20_000_000
+MAX_STREAMS = 2**20
+MAX_RECORDS = 20_000_000
+MAX_SECONDS = 1e8
+
+
+def check_number(name: str, value: object, low: float, high: float, *, whole: bool = False) -> None:
+    """Refuse anything but a number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not low <= float(value) <= high:
+        span = f"a whole number from {low:,.0f} to {high:,.0f}" if whole else f"a number from {low:g} to {high:g}"
+        raise InputError(f"{name} must be {span}, not {value!r}")

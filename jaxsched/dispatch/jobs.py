@@ -1,0 +1,49 @@
+"""Jobs as data, and what every source of them offers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from jaxsched.runtime import draws
+
+
+class Job(NamedTuple):
+    """One job, or many with axes [steps, streams]. A field that all streams share may have length 1 on that axis."""
+
+    gap: Array  # seconds since the last arrival: absolute times would not survive float32
+    length: Array  # seconds on a matching machine of speed 1
+    type: Array  # an index into the source's `types`
+    deadline: Array  # seconds from arrival; infinite for none
+    estimate: Array | None = None  # the length that policies are told, when that is not the true one
+
+
+class Source(Protocol):
+    """Streams of jobs: a generated workload or a trace."""
+
+    @property
+    def jobs(self) -> int: ...
+
+    @property
+    def types(self) -> Sequence[str]: ...
+
+    @property
+    def has_deadline(self) -> bool: ...
+
+    def demand(self) -> np.ndarray:
+        """Length arriving a second, for each type."""
+
+    def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
+        """Jobs `start` to `start + steps` of these streams. Steps past the last job have no gap and no length."""
+
+
+@jax.jit
+def with_estimates(jobs: Job, error: ArrayLike, seed: ArrayLike, streams: Array, start: ArrayLike) -> Job:
+    """Add length estimates that are right on average, and off by a log-normal factor with log deviation `error`."""
+    steps = start + jnp.arange(jobs.length.shape[0])
+    noise = draws.normal(draws.threefry(draws.purpose_key(seed, "estimate"), streams[None], steps[:, None])[0])
+    return jobs._replace(estimate=jobs.length * jnp.exp(error * noise - error * error / 2))

@@ -1,0 +1,106 @@
+"""What a policy is, and what it is shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+INDEX_BITS = 14
+
+
+class Observation(NamedTuple):
+    """The arriving job and the fleet. Fields have shape [] or [machines], and times are in seconds."""
+
+    length: Array  # the job's, as estimated
+    deadline: Array  # infinite when there is none
+    type: Array  # an index into the workload's `types`
+    gap: Array  # since the last arrival
+    machines: Array  # how many there are
+    backlog: Array  # [machines] until a slot is free; negative when one has been idle for that long
+    execution: Array  # [machines] what this job would take there, as estimated
+    match: Array  # [machines] whether the machine's type suits this job best
+    speed: Array  # [machines]
+    slots: Array  # [machines]
+    tiebreak: Array  # [machines] the order in which `lowest` prefers equal machines
+    # The rest are None unless the policy sets `tracks_jobs`.
+    unfinished: Array | None = None  # [machines] jobs running or waiting
+    finished: Array | None = None  # [machines] jobs that finished since the last arrival
+    mean_response: Array | None = None  # [machines] of those jobs; 0 if none
+    peak_response: Array | None = None  # [machines] of those jobs; 0 if none
+
+    @property
+    def wait(self) -> Array:
+        """[machines] How long the job would wait."""
+        return jnp.where(self.backlog > 0, self.backlog, 0)
+
+    @property
+    def response(self) -> Array:
+        """[machines] How long the job would take from arrival to finish."""
+        return self.wait + self.execution
+
+    def lowest(self, cost: Array) -> Array:
+        """The machine with the lowest `cost`, with ties broken as the run asks. On a CPU it beats `argmin`."""
+        tied = cost == cost.min(axis=0, keepdims=True)
+        return jnp.where(tied, self.tiebreak, 2**31 - 1).min(axis=0) & (2**INDEX_BITS - 1)
+
+
+Act = Callable[[Any, Any, Observation, Array], tuple[Any, Array]]
+
+
+def no_memory(params: Any, machines: int) -> None:
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Two pure JAX functions, for one stream.
+
+    `init(params, machines) -> memory` starts a stream, and `act(params, memory, observation, key) -> (memory, machine)`
+    places a job. `tracks_jobs` asks for the observation's counts and finished responses, which slow a run down.
+    """
+
+    act: Act
+    init: Callable[[Any, int], Any] = no_memory
+    params: Any = None
+    name: str = "policy"
+    sees: str = ""  # for the table
+    tracks_jobs: bool = False
+    machines: int | None = None  # the only fleet size that it serves, if it has one
+
+
+class Batched(Policy):
+    """A policy whose `act` also takes many streams as the last axis of every array, and never picks padding.
+
+    Padding is a machine with no slots. This layout is several times faster on a CPU than the one `vmap` picks.
+    """
+
+
+def act_on_streams(act: Act, batched: bool) -> Act:
+    return act if batched else jax.vmap(act, in_axes=(None, -1, -1, 0), out_axes=-1)
+
+
+def start_memory(policy: Policy, machines: int, streams: int) -> Any:
+    """Each stream's first memory, with streams as the last axis."""
+
+    def spread(leaf: Any) -> Array:
+        leaf = jnp.asarray(leaf)
+        return jnp.broadcast_to(leaf.astype(leaf.dtype)[..., None], (*leaf.shape, streams))  # no weak types
+
+    return jax.tree.map(spread, policy.init(policy.params, machines))
+
+
+def machine_index(like: Array) -> Array:
+    """Each entry's index on the first axis."""
+    return jax.lax.broadcasted_iota(jnp.int32, like.shape, 0)
+
+
+def one_hot(machine: Array, like: Array) -> Array:
+    return machine_index(like) == machine[None]
+
+
+def pick(values: Array, chosen: Array) -> Array:
+    """Each stream's value at its `one_hot` machine."""
+    return jnp.where(chosen, values, 0).sum(axis=0)

@@ -1,0 +1,106 @@
+"""The dispatch rules of the AIRL paper, and two that it should have faced."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsched.dispatch.policy import Batched, Observation, machine_index, one_hot, pick
+from jaxsched.runtime import draws
+
+SMOOTHING = 0.1
+WINDOW, WINDOW_MEMORY = 5.0, 0.3
+
+
+def random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    return None, draws.below(draws.key_bits(key)[0], observation.machines)
+
+
+def round_robin(params: None, turn: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
+    return jnp.where(turn + 1 < observation.machines, turn + 1, 0), turn
+
+
+def earliest(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    """The machine that is or became free first: among idle ones, the longest idle."""
+    return None, observation.lowest(observation.backlog)
+
+
+def suitable(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    return None, observation.lowest(jnp.where(observation.match, observation.backlog, jnp.inf))
+
+
+def earliest_finish(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    return None, observation.lowest(observation.response)
+
+
+def lower_of_two(cost: Array, observation: Observation, key: Array) -> Array:
+    """The cheaper of two distinct machines drawn at random."""
+    one, other = draws.key_bits(key)
+    first = draws.below(one, observation.machines)
+    second = draws.below(other, jnp.maximum(observation.machines - 1, 1))
+    second = second + (second >= first).astype(jnp.int32)
+    return observation.lowest(jnp.where(one_hot(first, cost) | one_hot(second, cost), cost, jnp.inf))
+
+
+def two_choices(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    return None, lower_of_two(observation.wait, observation, key)
+
+
+def _inverse_draw(cost: Array, allowed: Array, observation: Observation, key: Array) -> Array:
+    """A machine with probability proportional to 1 / `cost`: the winner of a race of exponential clocks."""
+    first, second = draws.key_bits(key)
+    clocks = draws.exponential(draws.threefry((first[None], second[None]), machine_index(cost), 0)[0])
+    return observation.lowest(jnp.where(allowed, cost * clocks, jnp.inf))
+
+
+def sensible(params: None, average: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
+    """Wang and Gelenbe's rule. A machine that is still untried counts as answering in the job's own length."""
+    known = jnp.where(average > 0, average, observation.length[None])
+    machine = _inverse_draw(jnp.maximum(known, 1e-20), observation.slots > 0, observation, key)
+    return jnp.where(one_hot(machine, average), known + SMOOTHING * (observation.response - known), average), machine
+
+
+class Windows(NamedTuple):
+    age: Array  # of the current window
+    booked: Array  # [machines] the sum of its responses
+    average: Array  # [machines] of earlier windows' sums
+
+
+def _first_window(params: None, machines: int) -> Windows:
+    return Windows(jnp.zeros(()), jnp.zeros(machines), jnp.zeros(machines))
+
+
+def sensible_windowed(params: None, memory: Windows, observation: Observation, key: Array) -> tuple[Windows, Array]:
+    """Sensible as the AIRL authors ran it: on sums of responses, revised every five seconds."""
+    passed, age = jnp.divmod(memory.age + observation.gap, WINDOW)
+    closed = (passed > 0)[None]
+    revised = WINDOW_MEMORY * memory.average + (1 - WINDOW_MEMORY) * memory.booked
+    # Empty windows shrink every average alike. Past 20 of them the old ones no longer matter, and would underflow.
+    revised = revised * (WINDOW_MEMORY ** jnp.clip(passed - 1, 0, 20))[None]
+    average = jnp.where(closed, revised, memory.average)
+    started = (average > 0).any(axis=0, keepdims=True)
+    allowed = jnp.where(started, average > 0, observation.slots > 0)
+    machine = _inverse_draw(jnp.where(started, average, 1), allowed, observation, key)
+    chosen = one_hot(machine, average)
+    booked = jnp.where(closed, 0, memory.booked) + jnp.where(chosen, pick(observation.response, chosen)[None], 0)
+    return Windows(age, booked, average), machine
+
+
+def zeros(params: None, machines: int) -> Array:
+    return jnp.zeros(machines)
+
+
+def _first_turn(params: None, machines: int) -> Array:
+    return jnp.int32(0)
+
+
+RULES = [
+    Batched(random, name="random", sees="nothing"),
+    Batched(round_robin, _first_turn, name="round-robin", sees="nothing"),
+    Batched(earliest, name="earliest", sees="backlogs"),
+    Batched(suitable, name="suitable", sees="backlogs, types"),
+    Batched(sensible, zeros, name="sensible", sees="responses, at dispatch"),
+    Batched(sensible_windowed, _first_window, name="sensible-windowed", sees="responses, at dispatch"),
+    Batched(earliest_finish, name="earliest-finish", sees="backlogs, lengths"),
+    Batched(two_choices, name="two-choices", sees="two backlogs"),
+]

@@ -1,0 +1,148 @@
+"""Recorded jobs, and streams resampled from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxsched.dispatch.checks import MAX_SECONDS, MAX_TRACE_JOBS, MAX_TYPES, check_number
+from jaxsched.dispatch.jobs import Job
+from jaxsched.errors import InputError
+
+BLOCKS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Jobs in order of arrival. Make one with `read_trace` or `Trace.of`. Every stream replays the same jobs."""
+
+    arrival: np.ndarray  # float64 seconds from the first job
+    length: np.ndarray
+    type: np.ndarray  # an index into `types`
+    types: Sequence[str]
+    deadline: np.ndarray | None
+    skipped: int = 0  # rows left out for a missing or negative length
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(
+        cls,
+        arrival: ArrayLike,
+        length: ArrayLike,
+        type: ArrayLike | None = None,
+        deadline: ArrayLike | None = None,
+        *,
+        types: Sequence[str] | None = None,
+    ) -> "Trace":
+        """Sort jobs stably by arrival, and skip those whose length is missing or negative. Times are in seconds.
+
+        `type` holds each job's type name or, with `types`, an index into it. `deadline` may be one number for all.
+        """
+        arrivals, lengths = np.asarray(arrival, np.float64), np.asarray(length, np.float64)
+        if arrivals.ndim != 1 or any(np.shape(x) != arrivals.shape for x in (lengths, type) if x is not None):
+            raise InputError("arrival, length and type must be lists with one entry for each job")
+        order = np.flatnonzero(lengths >= 0)
+        if not len(order):
+            raise InputError("the trace has no job with a length")
+        check_number("the number of jobs in a trace", len(order), 1, MAX_TRACE_JOBS, whole=True)
+        order = order[np.argsort(arrivals[order], kind="stable")]
+        skipped, arrivals, lengths = len(lengths) - len(order), arrivals[order], lengths[order]
+        check_number("the seconds from first to last arrival", float(arrivals[-1] - arrivals[0]), 0, 100 * MAX_SECONDS)
+        check_number("the longest length, in seconds at the given speed,", float(lengths.max()), 0, MAX_SECONDS)
+        if type is None:
+            types, codes = [""], np.zeros(len(order), np.int32)
+        elif types is None:
+            names, codes = np.unique(np.asarray(type, str)[order], return_inverse=True)
+            types = names.tolist()
+        else:
+            codes = np.asarray(type)[order]
+        check_number("the number of job types", len(types), 1, MAX_TYPES, whole=True)
+        deadlines = None
+        if deadline is not None:
+            deadlines = np.broadcast_to(np.asarray(deadline, np.float32), len(order) + skipped)[order]
+            check_number("deadline", float(deadlines.min()), 0, np.inf)
+        return cls(arrivals - arrivals[0], lengths, codes.astype(np.int32), list(types), deadlines, skipped)
+
+    @property
+    def jobs(self) -> int:
+        return len(self.arrival)
+
+    @property
+    def has_deadline(self) -> bool:
+        return self.deadline is not None
+
+    def demand(self) -> np.ndarray:
+        work = np.bincount(self.type, self.length, len(self.types))
+        return work / self.arrival[-1] if self.arrival[-1] else np.where(work > 0, np.inf, 0)
+
+    def scaled(self, load: float) -> "Trace":
+        """The same jobs, arriving `load` times as fast."""
+        check_number("the load scale", load, 1e-6, 1e6)
+        return replace(self, arrival=self.arrival / load)
+
+    def window(self, start: float = 0, end: float = np.inf) -> "Trace":
+        """The jobs that arrive from `start` until before `end`, in seconds after the first."""
+        first, last = np.searchsorted(self.arrival, [start, end])
+        if first >= last:
+            raise InputError(f"no job arrives from {start:g} s to {end:g} s; the trace spans {self.arrival[-1]:g} s")
+        return self.part(int(first), int(last))
+
+    def part(self, first: int, last: int) -> "Trace":
+        """Jobs `first` until before `last`."""
+        rows = slice(first, last)
+        return replace(
+            self,
+            arrival=self.arrival[rows] - self.arrival[first],
+            length=self.length[rows],
+            type=self.type[rows],
+            deadline=None if self.deadline is None else self.deadline[rows],
+        )
+
+    @cached_property
+    def columns(self) -> Job:
+        """All jobs in float32. The first gap is the mean one, which stands where a loop of the trace wraps around."""
+        gap = np.diff(self.arrival, prepend=-self.arrival[-1] / self.jobs)
+        deadline = np.broadcast_to(np.float32(np.inf), self.jobs) if self.deadline is None else self.deadline
+        return Job(gap.astype(np.float32), self.length.astype(np.float32), self.type, deadline)  # type: ignore[arg-type]
+
+    def take(self, rows: np.ndarray, index: np.ndarray) -> Job:
+        """The jobs in `rows` [steps, streams], to stand at the steps `index` of their streams."""
+        job = jax.tree.map(lambda column: column[rows % self.jobs], self.columns)
+        job.gap[(index == 0) | (index >= self.jobs)] = 0
+        job.length[index >= self.jobs] = 0
+        return job
+
+    def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
+        index = np.arange(start, start + steps)
+        return self.take(index[:, None], index)
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """A circular block bootstrap: each stream is 20 runs of consecutive jobs, from random places in the trace."""
+
+    trace: Trace
+
+    @property
+    def jobs(self) -> int:
+        return self.trace.jobs
+
+    @property
+    def types(self) -> Sequence[str]:
+        return self.trace.types
+
+    @property
+    def has_deadline(self) -> bool:
+        return self.trace.has_deadline
+
+    def demand(self) -> np.ndarray:
+        return self.trace.demand()
+
+    def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
+        index = np.arange(start, start + steps)
+        block, offset = np.divmod(index, -(-self.jobs // BLOCKS))
+        places = np.stack([np.random.default_rng([seed, s]).integers(self.jobs, size=BLOCKS) for s in streams], axis=1)
+        return self.trace.take(places[block % BLOCKS] + offset[:, None], index)
