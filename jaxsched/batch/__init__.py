@@ -1,0 +1,1 @@
+"""Batch scheduling: the five HCCMS problems, their algorithms and bounds."""

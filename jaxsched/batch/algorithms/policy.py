@@ -1,0 +1,111 @@
+"""DRL: a network that places one task at a time by scoring each node, so it serves any number of nodes."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsched.batch.evaluate import Solution, no_assignment, renumber_bins
+from jaxsched.batch.instance import Instance
+from jaxsched.batch.scalar import at, fold, native, put, sorting_work
+from jaxsched.runtime.runs import load_tree
+
+FEATURES, WIDTHS = 12, (16, 16)
+WEIGHTS = Path(__file__).parent / "weights"
+
+
+class NodeScorer(nn.Module):
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        for width in WIDTHS:
+            features = nn.relu(nn.Dense(width, precision="highest")(features))
+        return nn.Dense(1, use_bias=False, precision="highest")(features)[..., 0]
+
+
+def new_parameters(key: Array) -> Any:
+    return NodeScorer().init(key, jnp.zeros((1, FEATURES), jnp.float32))
+
+
+@cache
+def shipped_parameters(problem: str) -> Any:
+    like = jax.eval_shape(lambda: new_parameters(jax.random.key(0)))
+    return load_tree(WEIGHTS / f"{problem}.safetensors", like)
+
+
+class Plan(NamedTuple):
+    """What the policy knows about an instance before it starts."""
+
+    order: Array  # [max_tasks]: longest first, by each task's least size
+    remaining: Array  # [max_tasks]: the least sizes that come after each position, summed
+    typical: Array  # their mean, which is the unit of every feature
+    smallest: Array
+    target: Array  # the load to aim at: a bin's capacity, or else an even share
+
+
+def plan_of(instance: Instance) -> Plan:
+    real, least = jnp.arange(instance.max_tasks) < instance.tasks, instance.sizes
+    if instance.unrelated:
+        least = jnp.min(least, 1, where=(jnp.arange(instance.max_nodes) < instance.nodes)[None], initial=jnp.inf)
+    order = jnp.argsort(jnp.where(real, -least, jnp.inf))
+    least = jnp.where(real, least, 0)
+    total = least.sum()
+    typical = jnp.where(total > 0, total / instance.tasks, 1)
+    target = instance.capacity if instance.problem == "bin-packing" else total / instance.nodes
+    return Plan(order, total - jnp.cumsum(least[order]), typical, least[order[instance.tasks - 1]], target)
+
+
+def observe(instance: Instance, plan: Plan, loads: Array, position: Array) -> tuple[Array, Array, Array]:
+    """Features [max_nodes, FEATURES] for the task at `position`, the nodes that it may take, and its size on each."""
+    numbers = jnp.arange(instance.max_nodes)
+    sizes = jnp.broadcast_to(at(instance.sizes, at(plan.order, position)), loads.shape)
+    finish, real = loads + sizes, numbers < instance.nodes
+    if instance.problem == "bin-packing":
+        real &= numbers <= jnp.sum(loads > 0)
+
+    def least(values: Array, among: Array) -> Array:
+        return jnp.min(jnp.where(among, values, jnp.inf))
+
+    allowed = real & (finish <= jnp.maximum(instance.capacity, least(finish, real)))
+    columns = (
+        finish - least(finish, allowed),
+        finish + least(-finish, allowed),
+        sizes - least(sizes, allowed),
+        loads - least(loads, real),
+        finish + least(-loads, real),
+        finish - plan.target,
+        finish + plan.smallest - plan.target,
+        (finish - plan.target) / 4,
+        sizes,
+        jnp.where(loads > 0, 0, plan.typical),
+        at(plan.remaining, position) / instance.nodes,
+        plan.smallest,
+    )
+    features = jnp.stack([jnp.broadcast_to(column, loads.shape) for column in columns], 1) / plan.typical
+    return (4 * features / (1 + jnp.abs(features))).astype(jnp.float32), allowed, sizes
+
+
+def follow(instance: Instance, score: Callable[[Array], Array]) -> Solution:
+    """Give each task to the allowed node with the highest score. A unit of work is one neuron for one node."""
+    plan = plan_of(instance)
+
+    def step(position: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        assignment, loads, scored = state
+        features, allowed, sizes = observe(instance, plan, loads, position)
+        node = jnp.argmax(jnp.where(allowed, score(features), -jnp.inf))
+        loads = jnp.where(jnp.arange(instance.max_nodes) == node, loads + sizes, loads)
+        return put(assignment, node, at(plan.order, position)), loads, scored + allowed.sum()
+
+    start = no_assignment(instance), jnp.zeros(instance.max_nodes), jnp.zeros(())
+    assignment, _, scored = fold(instance.tasks, step, start)
+    work = scored * (sum(WIDTHS) + 1) + sorting_work(instance.tasks)
+    return Solution(native(renumber_bins)(instance, assignment), work)
+
+
+def drl(instance: Instance, key: Array) -> Solution:
+    parameters = shipped_parameters(instance.problem)
+    return follow(instance, lambda features: jnp.asarray(NodeScorer().apply(parameters, features)))

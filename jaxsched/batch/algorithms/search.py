@@ -1,0 +1,203 @@
+"""Local search over pairs of nodes (HCCMS, Algorithm 2): take the best neighbour until none improves."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsched.batch.algorithms import routes
+from jaxsched.batch.algorithms.routes import Pair, Split
+from jaxsched.batch.algorithms.rules import by_length
+from jaxsched.batch.evaluate import Solution, Spread, balance_change, loads_of, overflow, renumber_bins, spread_of
+from jaxsched.batch.instance import Instance
+from jaxsched.batch.scalar import Rank, add, at, before, fold, integer, native, pick, put, when
+
+LPT, MLPT, BFD, BEST_BFD, NS = (1 << bit for bit in range(5))  # a search's routes are a sum of these
+STEPS_PER_TASK = 100
+Judge = Callable[[Array, Array], Rank]
+
+
+def judge_of(instance: Instance, spread: Spread, first: Array, second: Array) -> Judge:
+    """How to rank new loads for two nodes that now carry `first` and `second`, comparably with other pairs.
+
+    For makespan that is the heaviest node first, and then the furthest fall; so a search goes on where several nodes
+    share the makespan.
+    """
+
+    def judge(new_first: Array, new_second: Array) -> Rank:
+        if instance.problem.endswith("makespan"):
+            extra = (new_first + new_second) - (first + second)
+            return -jnp.maximum(first, second), jnp.maximum(new_first, new_second), extra
+        shift = new_first - first
+        squares = shift * (new_first - second)  # half the change in the sum of squares, if the total stays
+        if instance.problem == "load-balance":
+            return (squares,)
+        excess = overflow(instance, new_first) + overflow(instance, new_second)
+        excess -= overflow(instance, first) + overflow(instance, second)
+        if instance.problem == "bin-packing":
+            return excess, -((new_first == 0) | (new_second == 0)).astype(float), -squares
+        return excess, balance_change(instance, spread, (first, new_first), (second, new_second))
+
+    return judge
+
+
+def improves(instance: Instance, spread: Spread, old: tuple[Array, Array], new: tuple[Array, Array]) -> Array:
+    """Whether a pair's new loads are better by more than rounding could explain."""
+    noise = 64 * jnp.finfo(float).eps * (old[0] + old[1])
+    fall = jnp.maximum(*old) - jnp.maximum(*new)
+    if instance.problem in ("makespan", "load-balance"):
+        return fall > noise
+    if instance.problem == "unrelated-makespan":
+        return (fall > noise) | ((fall >= 0) & (new[0] + new[1] < old[0] + old[1] - noise))
+    excess, change, *_ = judge_of(instance, spread, *old)(*new)
+    return (excess < -noise) | ((excess <= 0) & ((fall if instance.problem == "bin-packing" else change) < -noise))
+
+
+class Layout(NamedTuple):
+    """A solution with its tasks grouped by node, each group longest first."""
+
+    assignment: Array
+    loads: Array
+    spread: Spread
+    order: Array  # the tasks, longest first
+    members: Array  # positions in `order`
+    starts: Array  # [max_nodes + 1]: where each node's group begins in `members`
+
+
+def _lay_out(instance: Instance, order: Array, assignment: Array) -> Layout:
+    starts = jnp.zeros(instance.max_nodes + 1, int)
+    starts = fold(instance.tasks, lambda task, counts: add(counts, 1, at(assignment, task)), starts)
+    ends = fold(
+        instance.nodes + 1,
+        lambda node, state: (put(state[0], state[1] + at(starts, node), node), state[1] + at(starts, node)),
+        (jnp.zeros_like(starts), integer(0)),
+    )[0]
+
+    def file(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        position = instance.tasks - 1 - step
+        node = at(assignment, at(order, position))
+        ends = add(state[1], -1, node)
+        return put(state[0], position, at(ends, node)), ends
+
+    members, starts = fold(instance.tasks, file, (jnp.zeros_like(order), ends))
+    loads = loads_of(instance, assignment)
+    return Layout(assignment, loads, spread_of(instance, loads), order, members, starts)
+
+
+def _pool(layout: Layout, first: Array, second: Array, tasks: Array) -> Pair:
+    """Merge the groups of two nodes into `tasks`."""
+    left, left_end, right, right_end = (at(layout.starts, i) for i in (first, first + 1, second, second + 1))
+
+    def step(position: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        tasks, mine = state
+        other = right + position - (mine - left)
+        heads = at(layout.members, mine), at(layout.members, other)
+        take = (mine < left_end) & ((other >= right_end) | (heads[0] < heads[1]))
+        return put(tasks, at(layout.order, jnp.where(take, *heads)), position), mine + take
+
+    count = left_end - left + right_end - right
+    return Pair(first, second, count, fold(count, step, (tasks, left))[0])
+
+
+def _follow(instance: Instance, layout: Layout, pair: Pair, route: Array, split: Split, judge: Judge) -> Split:
+    """Split a pair by the route with this bit number."""
+    plain = (routes.lpt, routes.mlpt, routes.bfd, routes.best_bfd)
+    branches = [lambda split, way=way: way(instance, pair, split) for way in plain]
+    branches += [lambda split: routes.move_or_swap(instance, pair, split, layout.assignment, layout.loads, judge)]
+    return lax.switch(route, branches, split)
+
+
+class Scan(NamedTuple):
+    """What a pass over all pairs carries."""
+
+    found: Array  # [nodes, nodes]: the route that improves each pair most, or -1
+    new_loads: Array  # [nodes, nodes, 2]: where it leads
+    tasks: Array
+    split: Split
+
+
+def _examine(instance: Instance, layout: Layout, chosen: Array, first: Array, second: Array, scan: Scan) -> Scan:
+    """Try a pair's routes, and remember the best."""
+    pair = _pool(layout, first, second, scan.tasks)
+    old = at(layout.loads, first), at(layout.loads, second)
+    judge = judge_of(instance, layout.spread, *old)
+
+    def attempt(state: tuple) -> tuple:
+        waiting, split, best = state
+        route = integer(lax.population_count((waiting & -waiting) - 1))
+        split = _follow(instance, layout, pair, route, split, judge)
+        new = split.first_load, split.second_load
+        better = improves(instance, layout.spread, old, new) & ((best[0] < 0) | before(judge(*new), judge(*best[1])))
+        return waiting & (waiting - 1), split, pick(better, (route, new), best)
+
+    if instance.problem == "bin-packing":
+        chosen = jnp.where((old[0] > 0) & (old[1] > 0), chosen, 0)
+    split = scan.split._replace(work=scan.split.work + pair.count)
+    _, split, (route, new) = lax.while_loop(lambda state: state[0] != 0, attempt, (chosen, split, (integer(-1), old)))
+    new_loads = put(put(scan.new_loads, new[0], first, second, 0), new[1], first, second, 1)
+    return Scan(put(scan.found, route, first, second), new_loads, pair.tasks, split)
+
+
+@native
+def local_search(instance: Instance, key: Array, start: Array, chosen: Array) -> Solution:
+    """Improve the assignment `start` along the `chosen` routes.
+
+    A step changes two nodes, so only pairs with one of them are split anew; the others' results are remembered.
+    """
+    order, work = by_length(instance)
+    start, nodes = integer(start), instance.nodes
+    if instance.problem == "bin-packing":
+        nodes = 1 + fold(instance.tasks, lambda task, top: jnp.maximum(top, at(start, task)), integer(0))
+    everything = (integer(-1), integer(-1))
+
+    def step(state: tuple) -> tuple:
+        assignment, scan, changed, steps, _ = state
+        layout = _lay_out(instance, order, assignment)
+
+        def row(first: Array, state: tuple) -> tuple:
+            stale_row = (changed[0] < 0) | (first == changed[0]) | (first == changed[1])
+
+            def visit(second: Array, state: tuple) -> tuple:
+                scan, best = state
+                stale = stale_row | (second == changed[0]) | (second == changed[1])
+                scan = when(stale, lambda scan: _examine(instance, layout, chosen, first, second, scan), scan)
+                new = at(scan.new_loads, first, second, 0), at(scan.new_loads, first, second, 1)
+
+                def compare(best: tuple) -> tuple:
+                    rank = judge_of(instance, layout.spread, at(layout.loads, first), at(layout.loads, second))(*new)
+                    return pick(before(rank, best[0]), (rank, (first, second)), best)
+
+                return scan, when(at(scan.found, first, second) >= 0, compare, best)
+
+            return fold(nodes, visit, state, start=first + 1)
+
+        zero = jnp.zeros(())
+        worst = tuple(zero + jnp.inf for _ in judge_of(instance, layout.spread, zero, zero)(zero, zero))
+        scan = scan._replace(split=scan.split._replace(work=scan.split.work + nodes * (nodes - 1) // 2))
+        scan, (_, (first, second)) = fold(nodes, row, (scan, (worst, everything)))
+
+        def take(state: tuple[Array, Scan]) -> tuple[Array, Scan]:
+            assignment, scan = state
+            pair = _pool(layout, first, second, scan.tasks)
+            old = at(layout.loads, first), at(layout.loads, second)
+            route, judge = integer(at(scan.found, first, second)), judge_of(instance, layout.spread, *old)
+            split = _follow(instance, layout, pair, route, scan.split, judge)
+            better = improves(instance, layout.spread, old, (split.first_load, split.second_load))
+            assignment = when(better, lambda now: routes.apply_split(pair, split.sides, now), assignment)
+            return assignment, scan._replace(tasks=pair.tasks, split=split)
+
+        assignment, scan = when(first >= 0, take, (assignment, scan))
+        # Deviation plus total ties all nodes together, so remembered results age: look again before stopping.
+        again = (changed[0] >= 0) & (instance.problem == "unrelated-balance")
+        return assignment, scan, (first, second), steps + 1, (first >= 0) | again
+
+    square = (instance.max_nodes,) * 2
+    split = routes.no_split(instance)._replace(work=work)
+    scan = Scan(jnp.zeros(square, jnp.int8), jnp.zeros((*square, 2)), jnp.zeros_like(order), split)
+    assignment, scan, _, _, capped = lax.while_loop(
+        lambda state: state[4] & (state[3] < STEPS_PER_TASK * instance.tasks),
+        step,
+        (start, scan, everything, integer(0), jnp.array(True)),
+    )
+    return Solution(renumber_bins(instance, assignment), scan.split.work, capped)

@@ -1,0 +1,212 @@
+"""Running algorithms on many instances of any sizes, on all cores, with few shapes to compile."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from inspect import unwrap
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsched.batch.evaluate import Evaluation, Solution, evaluate
+from jaxsched.batch.instance import UNRELATED, Instance, in_whole_numbers
+from jaxsched.batch.registry import ALGORITHMS, Algorithm, applicability, find_algorithm, run_stage
+from jaxsched.batch.scalar import at, fold, native, put
+from jaxsched.errors import InputError
+from jaxsched.runtime.devices import map_blocks
+
+__all__ = ["ALGORITHMS", "Algorithm", "Outcomes", "applicability", "run_pool"]
+
+TASK_STEPS = np.array([128, 512, 2048, 4096, 8192, 16384, 32768, 131072])
+NODE_STEPS = np.array([32, 128, 256, 512, 1024, 2048, 8192, 32768, 131072])
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """A row for each instance and a column for each algorithm. Numbers are NaN where an algorithm does not apply."""
+
+    algorithms: tuple[str, ...]
+    applicable: np.ndarray
+    objective: np.ndarray
+    total: np.ndarray  # the sum of the loads
+    work: np.ndarray
+    feasible: np.ndarray
+    capped: np.ndarray  # whether a search ran into its limit of steps
+    assignment: np.ndarray | None  # [instances, algorithms, tasks], with -1 for padding
+
+
+class Block(NamedTuple):
+    """Instances of one problem that are padded to one shape."""
+
+    problem: str
+    shape: tuple[int, int]
+    parts: list[tuple[Instance, np.ndarray]]  # batches, and which of their instances
+    rows: np.ndarray
+
+
+def padded_shape(tasks: Any, nodes: Any) -> tuple[Any, Any]:
+    return TASK_STEPS[np.searchsorted(TASK_STEPS, tasks)], NODE_STEPS[np.searchsorted(NODE_STEPS, nodes)]
+
+
+def _block_length(problem: str, shape: tuple[int, int]) -> int:
+    return max(1, min(2**16 // shape[0], 2**19 // (shape[0] * shape[1]) if problem in UNRELATED else 2**16))
+
+
+def _blocks(batches: Sequence[Instance]) -> Iterator[Block]:
+    groups: dict[tuple[str, tuple[int, int]], list[tuple[Instance, np.ndarray, int]]] = defaultdict(list)
+    offset = 0
+    for batch in batches:
+        tasks, nodes = padded_shape(batch.tasks, batch.nodes)
+        for code in np.unique(tasks << 32 | nodes):
+            shape = int(code) >> 32, int(code) & 0xFFFFFFFF
+            groups[batch.problem, shape].append((batch, np.flatnonzero(tasks << 32 | nodes == code), offset))
+        offset += len(batch)
+    for (problem, shape), members in groups.items():
+        source = np.concatenate([np.full(len(chosen), i) for i, (_, chosen, _) in enumerate(members)])
+        chosen = np.concatenate([chosen for _, chosen, _ in members])
+        rows = np.concatenate([chosen + offset for _, chosen, offset in members])
+        length = _block_length(problem, shape)
+        for cut in (slice(first, first + length) for first in range(0, len(rows), length)):
+            parts = [(members[i][0], chosen[cut][source[cut] == i]) for i in np.unique(source[cut])]
+            yield Block(problem, shape, parts, rows[cut])
+
+
+def _assemble(block: Block) -> Instance:
+    length, (max_tasks, max_nodes) = _block_length(block.problem, block.shape), block.shape
+    sizes = np.zeros((length, max_tasks, max_nodes) if block.problem in UNRELATED else (length, max_tasks))
+    tasks, nodes, capacity = np.ones(length, int), np.ones(length, int), np.full(length, np.inf)
+    first = 0
+    for batch, chosen in block.parts:
+        here, common = slice(first, first + len(chosen)), map(slice, np.minimum(sizes.shape[1:], batch.sizes.shape[1:]))
+        cut = tuple(common)
+        sizes[here, *cut] = batch.sizes[chosen, *cut]
+        tasks[here], nodes[here], capacity[here] = batch.tasks[chosen], batch.nodes[chosen], batch.capacity[chosen]
+        first += len(chosen)
+    return Instance(sizes, tasks, nodes, capacity, block.problem, max_nodes)
+
+
+def _each(function: Callable[..., Any], count: Array, *batched: Any) -> Any:
+    """Map `function` over the first `count` rows only, so that a short block costs less and compiles nothing new."""
+    length = len(jax.tree.leaves(batched)[0])
+    row = jax.jit(lambda index, batched: function(*jax.tree.map(lambda leaf: at(leaf, index), batched)))
+    empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row.eval_shape(count, batched))
+    return fold(count, lambda i, results: jax.tree.map(lambda x, y: put(x, y, i), results, row(i, batched)), empty)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _run_block(
+    method: Callable[..., Any],
+    size: int | None,
+    traced: tuple[Array, ...],
+    count: Array,
+    batch: Instance,
+    keys: Array,
+    starts: Solution | None,
+) -> Solution:
+    def run(inner: Callable[..., Any], traced: tuple[Array, ...], *arguments: Any) -> Solution:
+        def solve(instance: Instance, key: Array, start: Solution | None) -> Solution:
+            return run_stage(inner, instance, jax.random.wrap_key_data(key, impl="threefry2x32"), start, traced, size)
+
+        return _each(solve, *arguments)
+
+    # The loop over the block joins a native method in one function.
+    whole = native(partial(run, unwrap(method))) if hasattr(method, "is_native") else partial(run, method)
+    return whole(traced, count, batch, keys, starts)
+
+
+@jax.jit
+def evaluate_block(count: Array, batch: Instance, assignments: Array) -> Evaluation:
+    return native(partial(_each, unwrap(evaluate)))(count, batch, assignments)
+
+
+def _solve_block(block: Block, algorithms: Sequence[Algorithm], seed: int, outcomes: Outcomes) -> int:
+    """Fill in a block's rows of `outcomes`. An algorithm that starts others runs only once."""
+    whole, scale = in_whole_numbers(_assemble(block))
+    count, rows = len(block.rows), block.rows
+    keys = np.zeros((len(whole), 2), np.uint32)
+    keys[:, 0], keys[:count, 1] = seed, rows
+    solutions: dict[Algorithm, Solution] = {}
+
+    def solve(algorithm: Algorithm) -> Solution:
+        if algorithm not in solutions:
+            traced, size = algorithm.arguments()
+            starts = solve(algorithm.start) if algorithm.start else None
+            solutions[algorithm] = _run_block(algorithm.method, size, traced, count, batch, keys, starts)
+        return solutions[algorithm]
+
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        batch = jax.device_put(whole)
+        for column, algorithm in enumerate(algorithms):
+            if block.problem not in algorithm.problems:
+                continue
+            result = solve(algorithm), evaluate_block(count, batch, solve(algorithm).assignment)
+            solution, scores = jax.tree.map(lambda x: np.asarray(x)[:count], result)
+            if not scores.placed.all():
+                row = rows[np.argmin(scores.placed)]
+                raise InputError(f"{algorithm.name} put a task of instance {row} on a node that does not exist")
+            outcomes.applicable[rows, column] = True
+            unit = 1 if block.problem == "bin-packing" else scale[:count]
+            outcomes.objective[rows, column] = scores.objective / unit
+            outcomes.total[rows, column] = scores.total / scale[:count]
+            outcomes.feasible[rows, column] = scores.feasible
+            outcomes.work[rows, column], outcomes.capped[rows, column] = solution.work, solution.capped
+            if outcomes.assignment is not None:
+                width = min(block.shape[0], outcomes.assignment.shape[2])
+                real = np.arange(width) < whole.tasks[:count, None]
+                outcomes.assignment[rows, column, :width] = np.where(real, solution.assignment[:, :width], -1)
+    return count
+
+
+def past_limits(algorithm: Algorithm, tasks: int, nodes: int) -> str | None:
+    """Why an instance is too large for an algorithm, if it is."""
+    if tasks <= algorithm.limits[0] and nodes <= algorithm.limits[1]:
+        return algorithm.start and past_limits(algorithm.start, tasks, nodes)
+    most = f"{algorithm.limits[0]:,} tasks and {algorithm.limits[1]:,} nodes"
+    return f"{algorithm.name} takes at most {most}, not {tasks:,} and {nodes:,}"
+
+
+def run_pool(
+    instances: Instance | Iterable[Instance],
+    algorithms: str | Algorithm | Iterable[str | Algorithm] | None = None,
+    *,
+    seed: int = 0,
+    assignments: bool = False,
+    progress: Callable[[int], None] | None = None,
+) -> Outcomes:
+    """Run algorithms, by default all 25, on instances or batches of any problems and sizes.
+
+    Rows follow the order of the instances, and random draws depend only on `seed` and the row. `progress` is told
+    how many more instances have finished.
+    """
+    given = [instances] if isinstance(instances, Instance) else list(instances)
+    batches = [jax.tree.map(np.asarray, each) for each in given]
+    batches = [each if each.batched else each[None] for each in batches]
+    names = [algorithms] if isinstance(algorithms, str | Algorithm) else algorithms
+    chosen = [find_algorithm(name) for name in (ALGORITHMS if names is None else names)]
+    if not 0 <= seed < 2**32:
+        raise InputError(f"the seed must be from 0 to {2**32 - 1}, not {seed}")
+    for batch in batches:
+        tasks, nodes = int(batch.tasks.max(initial=0)), int(batch.nodes.max(initial=0))
+        for algorithm in chosen:
+            if batch.problem in algorithm.problems and (reason := past_limits(algorithm, tasks, nodes)):
+                raise InputError(reason)
+    shape = sum(map(len, batches)), len(chosen)
+    longest = max((batch.max_tasks for batch in batches), default=0)
+    outcomes = Outcomes(
+        algorithms=tuple(algorithm.name for algorithm in chosen),
+        applicable=np.zeros(shape, bool),
+        objective=np.full(shape, np.nan),
+        total=np.full(shape, np.nan),
+        work=np.full(shape, np.nan),
+        feasible=np.zeros(shape, bool),
+        capped=np.zeros(shape, bool),
+        assignment=np.full((*shape, longest), -1, np.int32) if assignments else None,
+    )
+    for count in map_blocks(lambda block: _solve_block(block, chosen, seed, outcomes), _blocks(batches)):
+        if progress:
+            progress(count)
+    return outcomes

@@ -1,0 +1,169 @@
+"""Sequential code in JAX: loops over single elements, compiled to one native function.
+
+The batch algorithms are sequential by nature, and their loops stop at an instance's own task and node counts. So
+padding is never read, no instance waits for another, and time follows counted work.
+
+One rule keeps this fast. XLA copies a whole array if a write to it may overtake a read that another write needs.
+Code that reads an array and then writes several places does its writing under `when`, which orders the two.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import ArrayLike
+
+State = TypeVar("State")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Rank = tuple[Array, ...]  # compared in order, the lowest first
+
+# Ciura's gaps for Shell's sort, continued by a factor of 2.25.
+GAPS = np.array([1, 4, 10, 23, 57, 132, 301, 701, 1577, 3548, 7983, 17961, 40412, 90927])
+
+
+def native(function: Function) -> Function:
+    """Have XLA's CPU backend emit `function` as a whole, instead of dispatching each operation of each loop step.
+
+    That is what XLA does by itself for tiny loops, and is about a hundred times faster here. The function may not
+    sort or scatter, so `vmap` becomes a loop over it. Its keyword arguments are static.
+    """
+
+    @wraps(function)
+    def wrapped(*arguments: Any, **static: Any) -> Any:
+        def body(*arguments: Any) -> Any:
+            # The emitter aborts on a parameter that nothing reads, so one element of each is returned and dropped.
+            leaves = [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(arguments)]
+            return function(*arguments, **static), [jnp.ravel(x)[:1] != 0 for x in leaves]
+
+        def whole(*arguments: Any) -> Any:
+            tag = partial(set_xla_metadata, xla_cpu_small_call="true", inlineable="false")
+            return jax.tree.map(tag, jax.jit(body)(*arguments))
+
+        return sequential_vmap(whole)(*arguments)[0]
+
+    wrapped.is_native = True  # type: ignore[attr-defined]
+    return wrapped  # type: ignore[return-value]
+
+
+def _is_key(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def integer(value: ArrayLike) -> Array:
+    return lax.convert_element_type(value, jax.dtypes.canonicalize_dtype(int))
+
+
+def at(array: ArrayLike, *index: ArrayLike) -> Array:
+    """`array[index]`, without the handling of negative indices."""
+    rest = jnp.shape(array)[len(index) :]
+    start = [integer(i) for i in (*index, *(0 for _ in rest))]
+    return lax.dynamic_slice(array, start, (1,) * len(index) + rest, allow_negative_indices=False).reshape(rest)  # type: ignore[arg-type]
+
+
+def put(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
+    """`array` with `value` at `index`."""
+    rest = array.shape[len(index) :]
+    start = [integer(i) for i in (*index, *(0 for _ in rest))]
+    update = lax.convert_element_type(value, array.dtype).reshape((1,) * len(index) + rest)
+    return lax.dynamic_update_slice(array, update, start, allow_negative_indices=False)
+
+
+def add(array: Array, value: ArrayLike, *index: ArrayLike) -> Array:
+    return put(array, at(array, *index) + value, *index)
+
+
+def fold(stop: ArrayLike, body: Callable[[Array, State], State], state: State, start: ArrayLike = 0) -> State:
+    """Apply `state = body(i, state)` for i from `start` up to `stop`."""
+    return lax.while_loop(lambda c: c[0] < stop, lambda c: (c[0] + 1, body(*c)), (integer(start), state))[1]
+
+
+def when(condition: ArrayLike, change: Callable[[State], State], state: State) -> State:
+    return lax.cond(condition, change, lambda same: same, state)
+
+
+def pick(condition: ArrayLike, first: State, second: State) -> State:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), first, second)
+
+
+def before(first: Sequence[Array], second: Sequence[ArrayLike]) -> Array:
+    """Whether the `first` rank is strictly the lower."""
+    lower = first[-1] < second[-1]
+    for x, y in zip(first[-2::-1], second[-2::-1], strict=True):
+        lower = (x < y) | ((x == y) & lower)
+    return lower
+
+
+def argmin(count: ArrayLike, rank: Callable[[Array], Rank]) -> tuple[Array, Rank]:
+    """The first of `count` (at least one) indices with the lowest rank, and that rank."""
+
+    def step(index: Array, best: tuple[Array, Rank]) -> tuple[Array, Rank]:
+        other = rank(index)
+        return pick(before(other, best[1]), (index, other), best)
+
+    return fold(count, step, (integer(0), rank(integer(0))), start=1)
+
+
+def sort(items: Array, count: Array, rank: Callable[[Array], Rank]) -> Array:
+    """Sort the first `count` of `items` in place, by rank and then by their own value."""
+
+    def insert(gap: Array, position: Array, items: Array, item: Array) -> Array:
+        own = (*rank(item), item)
+
+        def misplaced(state: tuple[Array, Array, Array]) -> Array:
+            hole, other, _ = state
+            return (hole >= gap) & before(own, (*rank(other), other))
+
+        def shift(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            hole, other, items = state
+            items = put(items, other, hole)
+            return hole - gap, at(items, hole - 2 * gap), items
+
+        hole, _, items = lax.while_loop(misplaced, shift, (position, at(items, position - gap), items))
+        return put(items, item, hole)
+
+    def sweep(level: Array, items: Array) -> Array:
+        gap = at(GAPS, levels - 1 - level)
+        return fold(count, lambda i, items: insert(gap, i, items, at(items, i)), items, start=gap)
+
+    levels = lax.while_loop(lambda i: (i < len(GAPS)) & (at(GAPS, i) < count), lambda i: i + 1, integer(0))
+    return fold(levels, sweep, items)
+
+
+def sorting_work(count: Array) -> Array:
+    """A sort is booked as count x ceil(log2(count)) comparisons."""
+    return count * (8 * count.dtype.itemsize - lax.clz(jnp.maximum(count - 1, 0)))
+
+
+def _mix(bits: Array) -> Array:
+    # Wellons's lowbias32 hash.
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
+    return bits ^ (bits >> 16)
+
+
+def draw(stream: Array, *counters: ArrayLike) -> Array:
+    """32 random bits for these counters, which can seed a further stream. No shape enters, so padding cannot."""
+    for counter in counters:
+        stream = _mix(stream + (lax.convert_element_type(counter, np.uint32) + 1) * np.uint32(0x9E3779B9))
+    return stream
+
+
+def stream_of(key: Array, purpose: int) -> Array:
+    words = jax.random.key_data(key)
+    return draw(jnp.uint32(purpose), *(words[i] for i in range(len(words))))
+
+
+def uniform(bits: Array) -> Array:
+    """A number in [0, 1) from the high 24 bits."""
+    return (bits >> 8).astype(np.int32).astype(float) * 2.0**-24
+
+
+def below(bits: Array, count: ArrayLike) -> Array:
+    """An integer in [0, count)."""
+    return integer(uniform(bits) * count)
