@@ -1,0 +1,148 @@
+"""The public names of algorithm selection."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsched.batch.instance import Instance
+from jaxsched.batch.pool import ALGORITHMS
+from jaxsched.formats.aslib import read_aslib
+from jaxsched.formats.labels import label_pool
+from jaxsched.formats.outcomes import read_outcomes
+from jaxsched.learn.selection import auto, framework
+from jaxsched.learn.selection.auto import select_algorithms
+from jaxsched.learn.selection.examples import Examples
+from jaxsched.learn.selection.features import FEATURES
+from jaxsched.learn.selection.live import live_partition
+from jaxsched.learn.selection.selector import Selector, read_selector
+from jaxsched.learn.selection.supervised import EPOCHS
+from jaxsched.learn.selection.training import Plan, Progress, fit, open_training
+from jaxsched.learn.selection.trials import as_strategy, cross_validate, try_selectors
+from jaxsched.report.selectors import SelectorReport
+
+__all__ = [
+    "Examples",
+    "compare_selectors",
+    "cross_validate_selector",
+    "label_pool",
+    "load_selector",
+    "read_examples",
+    "run_selector",
+    "select_algorithms",
+    "train_selector",
+]
+
+
+def read_examples(source: str | Path, costs: str | Path | None = None) -> Examples:
+    """Read an ASlib scenario's folder, or a CSV table of features and one of `costs`."""
+    return read_aslib(source) if costs is None else read_outcomes(source, costs)
+
+
+def load_selector(folder: str | Path | None = None) -> Selector:
+    """The selector of a run folder, or the shipped one."""
+    return auto.load_selector() if folder is None else read_selector(folder)
+
+
+def train_selector(
+    examples: Examples,
+    model: str = "dn3",
+    *,
+    seeds: int = 5,
+    seed: int = 0,
+    epochs: int = EPOCHS,
+    partitions: int = 100,
+    subsystems: int = 200,
+    pretrained: Selector | None = None,
+    test: Examples | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Selector:
+    """Train dn1 to dn3 for `epochs`, or model1 to model5 for `partitions` of `subsystems` decisions.
+
+    model3 and model5 start from `pretrained`, or else train a DN3 first. `test` only adds curves to the selector's
+    `history`. `out` is a run folder, which keeps checkpoints and then the selector.
+    """
+    plan, folder = Plan(model, seeds, seed, epochs, partitions, subsystems), None
+    if out is not None:
+        names = examples.algorithms, examples.feature_names, examples.problem_names
+        data = {"fingerprint": examples.digest()}
+        folder = open_training(out, plan, names, data, pretrained, resume=resume, overwrite=overwrite)
+    return fit(examples, plan, pretrained=pretrained, test=test, folder=folder, progress=progress)
+
+
+def cross_validate_selector(
+    examples: Examples,
+    model: str = "dn3",
+    *,
+    seeds: int = 5,
+    seed: int = 0,
+    epochs: int = EPOCHS,
+    partitions: int = 100,
+    subsystems: int = 200,
+    progress: Progress | None = None,
+) -> SelectorReport:
+    """Score a model and the baselines on each of the examples' folds, after training on the others."""
+    plan = Plan(model, seeds, seed, epochs, partitions, subsystems)
+    return SelectorReport(examples, cross_validate(examples, plan, progress=progress), len(examples))
+
+
+def compare_selectors(
+    examples: Examples,
+    selectors: Mapping[str, Any] | None = None,
+    *,
+    past: Examples | None = None,
+    pretrained: Selector | None = None,
+    subsystems: int = 25,
+    seeds: int = 5,
+    seed: int = 0,
+) -> SelectorReport:
+    """Put selectors and the baselines through the examples in order, `subsystems` rows to a time partition.
+
+    A selector is a trained one, which stays frozen; "model1" to "model5", which learn as they go, model3 and model5
+    from `pretrained`; a function from a partition's requests to an algorithm index for each; or an object with
+    `init`, `select` and `update`. The baselines know every outcome of `past` and of the earlier partitions.
+    """
+    records = try_selectors(
+        examples, selectors or {}, past=past, pretrained=pretrained, subsystems=subsystems, seeds=seeds, seed=seed
+    )
+    return SelectorReport(examples, records, subsystems)
+
+
+class Scheduled(NamedTuple):
+    """One time partition, with an entry for each subsystem."""
+
+    algorithms: list[str]
+    assignments: list[np.ndarray]
+    costs: np.ndarray  # ln(1 + U)
+
+
+def run_selector(
+    selector: Any,
+    partitions: Iterable[tuple[Instance | Iterable[Instance], Any]],
+    *,
+    work_unit: float = 1.0,
+    pretrained: Selector | None = None,
+    seed: int = 0,
+) -> Iterator[Scheduled]:
+    """Select, run, pay and update on live instances: only the algorithms that the selector asks for run.
+
+    Each partition is a pair: an instance for each subsystem, and their weights (quality, work). `selector` is
+    anything that `compare_selectors` takes.
+    """
+    names, state = tuple(ALGORITHMS), None
+    for trained in (selector, pretrained):
+        if isinstance(trained, Selector):
+            trained.require(names, FEATURES)
+    strategy = as_strategy(selector, names, pretrained, 0)
+    for index, (instances, weights) in enumerate(partitions):
+        random = np.random.default_rng((seed, index))
+        partition, schedules = live_partition(instances, weights, work_unit, int(random.integers(2**32)))
+        if index == 0:
+            state = strategy.init(partition.requests, random)
+        state, decisions = framework.step(strategy, state, partition, random)
+        choices = decisions.choices.tolist()
+        yield Scheduled([names[i] for i in choices], [schedules[each] for each in enumerate(choices)], decisions.costs)

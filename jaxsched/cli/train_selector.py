@@ -1,0 +1,154 @@
+"""`jaxsched train selector`."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Column, Table
+
+from jaxsched.cli.common import Json, Overwrite, Resume, Seed, console, note, print_json, progress, set_up_jax
+from jaxsched.errors import InputError
+
+POOL_DEFAULTS = {"instances": 22_000, "nodes": "2-20", "tasks": "100", "triangular": False, "work_unit": 1.0}
+
+
+def _option(help: str, metavar: str | None = None, **more: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, **more)
+
+
+def _ranges(flag: str, text: str) -> list[tuple[int | None, int]]:
+    """`2-20,30-70` is an equal mixture of two ranges. A lone number is exact for nodes, and the most for tasks."""
+    ranges: list[tuple[int | None, int]] = []
+    for part in text.split(","):
+        if not (match := re.fullmatch(r"\s*(?:(\d{1,9})\s*-\s*)?(\d{1,9})\s*", part)):
+            raise InputError(f"{flag} takes a range such as 2-20, or several with commas between them, not {text!r}")
+        low = match[1] or (match[2] if flag == "--nodes" else None)
+        ranges.append((None if low is None else int(low), int(match[2])))
+    return ranges
+
+
+def _with_interval(row: Mapping[str, Any], key: str, style: str) -> str:
+    if math.isnan(row[key]):
+        return "-"
+    return format(row[key], style) + ("" if math.isnan(row[f"{key}_ci"]) else f" ± {row[f'{key}_ci']:{style}}")
+
+
+def _print_table(rows: Sequence[Mapping[str, Any]], title: str) -> None:
+    measure = rows[0]["measure"]
+    exact = ",.1f" if abs(rows[-1]["mean_cost"]) >= 100 else ".4g" if abs(rows[-1]["mean_cost"]) < 0.1 else ".4f"
+    headers = (f"mean {measure}", "total", "regret", "gap closed", "accuracy")
+    table = Table("selector", *(Column(name, justify="right") for name in headers), "most chosen", box=None)
+    for row in rows:
+        favourites = sorted(row["chosen"].items(), key=lambda pair: -pair[1])[:2]
+        table.add_row(
+            row["selector"],
+            _with_interval(row, "mean_cost", exact),
+            format(row["total_cost"], ",.0f" if abs(row["total_cost"]) >= 1000 else ".4g"),
+            format(row["regret"], exact),
+            _with_interval(row, "gap_closed", ".1%"),
+            f"{row['accuracy']:.1%}",
+            ", ".join(f"{name} {share:.0%}" for name, share in favourites if share),
+        )
+    console().print(title, soft_wrap=True)
+    console().print(table)
+
+
+def train_selector(
+    out: Annotated[Path, _option("The run folder.", "DIR")],
+    model: Annotated[str, _option("dn1, dn2, dn3, or model1 to model5.")] = "dn3",
+    aslib: Annotated[Path | None, _option("Learn from this ASlib scenario.", "DIR")] = None,
+    features: Annotated[Path | None, _option("Learn from this table of features, with --costs.", "CSV")] = None,
+    costs: Annotated[Path | None, _option("Each algorithm's cost on each instance; lower is better.", "CSV")] = None,
+    labels: Annotated[
+        Path | None, _option("Keep and reuse the pool's labels here. [default: OUT/labels]", "DIR")
+    ] = None,
+    instances: Annotated[int | None, _option("Instances to label. [default: 22000]", min=11)] = None,
+    nodes: Annotated[str | None, _option("Their nodes, or a mixture: 2-20,30-70. [default: 2-20]", "LOW-HIGH")] = None,
+    tasks: Annotated[str | None, _option("Their tasks; LOW is else the nodes. [default: 100]", "[LOW-]HIGH")] = None,
+    triangular: Annotated[bool, typer.Option("--triangular", help="Draw both counts triangularly.")] = False,
+    work_unit: Annotated[float | None, _option("The price of a unit of counted work. [default: 1]")] = None,
+    epochs: Annotated[int, _option("Passes over the examples, for dn1 to dn3 and pre-training.", min=1)] = 12,
+    partitions: Annotated[int, _option("Time partitions, for model1 to model5.", min=1)] = 100,
+    subsystems: Annotated[int, _option("Decisions in a time partition.", min=1)] = 200,
+    pretrained: Annotated[Path | None, _option("The run folder that model3 or model5 starts from.", "DIR")] = None,
+    seeds: Annotated[int, _option("Networks to train; they vote.", min=1)] = 5,
+    seed: Seed = 0,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Train an algorithm selector on the batch pool or on your own outcomes, and score it on unseen instances."""
+    flags = {"instances": instances, "nodes": nodes, "tasks": tasks, "triangular": triangular or None}
+    given = {name: x for name, x in (flags | {"work_unit": work_unit, "labels": labels}).items() if x is not None}
+    if aslib and (features or costs):
+        raise InputError("--aslib and --features with --costs are two sources of outcomes; pass one")
+    if (features is None) != (costs is None):
+        raise InputError("--features and --costs go together; pass both")
+    if (aslib or features) and (given or pretrained):
+        flag = "--" + next(iter(given), "pretrained").replace("_", "-")
+        raise InputError(f"{flag} is for the batch pool, not for your own outcomes; leave it out")
+    set_up_jax()
+    from jaxsched.learn.selection.training import Plan
+    from jaxsched.report.selector_files import write_report
+
+    plan, opening = Plan(model, seeds, seed, epochs, partitions, subsystems), {"resume": resume, "overwrite": overwrite}
+    if aslib or features:
+        selector, report, title = _on_table(out, plan, aslib or features, costs, opening)
+    else:
+        selector, report, title = _on_pool(out, plan, POOL_DEFAULTS | given, pretrained, opening)
+    write_report(out, selector, report)
+    if json:
+        print_json(report.rows())
+    else:
+        _print_table(report.rows(), title)
+    note(f"The selector, its tables and report.png are in {out}")
+
+
+def _on_table(out: Path, plan: Any, source: Any, costs: Path | None, opening: dict[str, bool]) -> tuple[Any, Any, str]:
+    from jaxsched.api.selection import read_examples
+    from jaxsched.learn.selection.training import fit, open_training
+    from jaxsched.learn.selection.trials import cross_validate, fold_of_each_row
+    from jaxsched.report.selectors import SelectorReport
+
+    examples = read_examples(source, costs)
+    folds = fold_of_each_row(examples).max() + 1
+    names = examples.algorithms, examples.feature_names, examples.problem_names
+    folder = open_training(out, plan, names, {"fingerprint": examples.digest()}, None, **opening)
+    with progress("Cross-validating") as advance:
+        report = SelectorReport(examples, cross_validate(examples, plan, folder, advance), len(examples))
+    with progress("Training on all folds") as advance:
+        selector = fit(examples, plan, folder=folder, progress=advance)
+    counts = f"{len(examples):,} instances, {len(names[0])} algorithms, {len(names[1])} features"
+    return selector, report, f"{counts}; cross-validated on {folds} folds"
+
+
+def _on_pool(
+    out: Path, plan: Any, data: dict[str, Any], start: Path | None, opening: dict[str, bool]
+) -> tuple[Any, Any, str]:
+    from jaxsched.api.selection import compare_selectors, label_pool
+    from jaxsched.batch.instance import PROBLEMS
+    from jaxsched.batch.pool import ALGORITHMS
+    from jaxsched.formats.labels import check_labelling
+    from jaxsched.learn.selection.auto import load_selector
+    from jaxsched.learn.selection.features import FEATURES
+    from jaxsched.learn.selection.labelling import check_work_unit
+    from jaxsched.learn.selection.training import fit, open_training
+
+    store = data.pop("labels", out / "labels")
+    data |= {name: _ranges(f"--{name}", data[name]) for name in ("nodes", "tasks")}
+    drawing = {name: data[name] for name in ("nodes", "tasks", "triangular")}
+    check_work_unit(data["work_unit"])
+    check_labelling(data["instances"], store, **drawing)
+    pretrained = load_selector(start) if start else None
+    folder = open_training(out, plan, (tuple(ALGORITHMS), FEATURES, PROBLEMS), data, pretrained, **opening)
+    with progress("Labelling") as advance:
+        train, test = label_pool(data["instances"], store, **drawing, progress=advance).split(data["work_unit"])
+    with progress("Training") as advance:
+        selector = fit(train, plan, pretrained=pretrained, test=test, folder=folder, progress=advance)
+    report = compare_selectors(
+        test, {plan.model: selector}, past=train, subsystems=plan.subsystems, seeds=plan.seeds, seed=plan.seed
+    )
+    return selector, report, f"Trained on {len(train):,} examples; scored on {len(test):,} of unseen instances"

@@ -1,0 +1,143 @@
+"""A folder of labelled instances, filled chunk by chunk so that a killed run goes on."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsched.batch.generate import Counts, generate_instances
+from jaxsched.batch.instance import PROBLEMS, UNRELATED, Instance
+from jaxsched.batch.pool import ALGORITHMS, past_limits, run_pool
+from jaxsched.errors import InputError
+from jaxsched.learn.selection.labelling import Labels, as_batches, check_feasible, fingerprints, real_entries
+from jaxsched.runtime.runs import SETTINGS, load_arrays, open_run, read_settings, save_tree
+
+KIND = "set of labels"
+CHUNK = 1000  # instances in a file, which is the most that a kill loses
+MAX_INSTANCES = 1_000_000
+
+Generate = Callable[[int], Instance | Iterable[Instance]]
+
+
+def _packed(batch: Instance) -> dict[str, Any]:
+    columns = {"tasks": batch.tasks, "nodes": batch.nodes, "capacity": batch.capacity}
+    return columns | {"problem": PROBLEMS.index(batch.problem), "sizes": batch.sizes[real_entries(batch)]}
+
+
+def _unpacked(arrays: Mapping[str, np.ndarray], index: int) -> Instance:
+    problem, tasks, nodes, capacity, sizes = (
+        arrays[f"batches/{index}/{name}"] for name in ("problem", "tasks", "nodes", "capacity", "sizes")
+    )
+    name = PROBLEMS[int(problem)]
+    shape = (len(tasks), tasks.max(), nodes.max())[: 2 + (name in UNRELATED)]
+    batch = Instance(np.zeros(shape), tasks, nodes, capacity, name, int(nodes.max()))
+    batch.sizes[real_entries(batch)] = sizes
+    return batch
+
+
+def _stored_chunk(path: Path) -> Labels:
+    arrays = load_arrays(path)
+    batches = [_unpacked(arrays, index) for index in range(sum(name.endswith("/problem") for name in arrays))]
+    return Labels.of(batches, arrays["objective"], arrays["work"])
+
+
+def _label_chunk(path: Path | None, batches: Sequence[Instance], seed: int, progress: Callable[[int], None]) -> Labels:
+    outcomes = run_pool(batches, seed=seed, progress=progress)
+    check_feasible(outcomes)
+    if path:
+        save_tree(path, {"batches": [*map(_packed, batches)], "objective": outcomes.objective, "work": outcomes.work})
+    return Labels.of(batches, outcomes.objective, outcomes.work)
+
+
+def _ranges(counts: Counts) -> list[list[int | None]]:
+    """One spelling of a count, a range or a mixture, so that equal settings compare equal."""
+    spans = counts if isinstance(counts, list) else [counts if isinstance(counts, tuple) else (counts, counts)]
+    return [[None if end is None else int(end) for end in span] for span in spans]
+
+
+def check_labelling(
+    count: int,
+    folder: str | Path | None,
+    nodes: Counts,
+    tasks: Counts,
+    triangular: bool,
+    seed: int = 0,
+    own: bool = False,
+) -> dict[str, Any]:
+    """Refuse what `label_pool` cannot finish, before anything is written. Returns the folder's settings."""
+    if not 1 <= count <= MAX_INSTANCES:
+        raise InputError(f"label from 1 to {MAX_INSTANCES:,} instances, not {count:,}")
+    source = "own instances" if own else "Table 7"
+    settings: dict[str, Any] = {"algorithms": list(ALGORITHMS), "source": source, "seed": seed}
+    if not own:
+        generate_instances(PROBLEMS[0], 1, nodes=nodes, tasks=tasks)
+        settings |= {"nodes": _ranges(nodes), "tasks": _ranges(tasks), "triangular": triangular}
+        most_nodes, most_tasks = (max(high or 0 for _, high in _ranges(each)) for each in (nodes, tasks))
+        for low, high in _ranges(tasks):
+            if low is None and (high or 0) < most_nodes:
+                raise InputError(f"tasks cannot range from the number of nodes, up to {most_nodes}, to {high}")
+        for algorithm in ALGORITHMS.values():
+            if reason := past_limits(algorithm, most_tasks, most_nodes):
+                raise InputError(f"labelling runs the whole pool, and {reason}")
+    if folder is not None and (Path(folder) / SETTINGS).exists():
+        stored = read_settings(folder, KIND)
+        for name, value in settings.items():
+            if stored.get(name) != value:
+                cause = "another pool" if name == "algorithms" else f"{name} = {stored.get(name)}, not {value}"
+                raise InputError(f"{folder} was labelled with {cause}; keep these labels in another folder")
+    return settings
+
+
+def label_pool(
+    count: int = 22_000,
+    folder: str | Path | None = None,
+    *,
+    nodes: Counts = (2, 20),
+    tasks: Counts = (None, 100),
+    triangular: bool = False,
+    generate: Generate | None = None,
+    seed: int = 0,
+    progress: Callable[[int, int], None] | None = None,
+) -> Labels:
+    """Run every applicable algorithm on `count` instances, a fifth from each problem.
+
+    `nodes`, `tasks` and `triangular` are those of `generate_instances`. For instances of your own, pass
+    `generate(chunk)`, which returns some for each chunk number from 0 on, always the same; whole chunks are kept.
+    Chunks already in `folder` are read and not run again, so a second call resumes, extends or just loads.
+    """
+    settings = check_labelling(count, folder, nodes, tasks, triangular, seed, own=generate is not None)
+    place = None if folder is None else open_run(folder, KIND, settings, resume=True)
+
+    def drawn(chunk: int) -> list[Instance]:
+        # A short last chunk is the start of the full one, so that a larger count keeps the same instances.
+        wanted, share = min(CHUNK, count - chunk * CHUNK), CHUNK // len(PROBLEMS)
+        batches = [
+            generate_instances(problem, share, (seed, chunk), nodes=nodes, tasks=tasks, triangular=triangular)
+            for problem in PROBLEMS[:wanted]
+        ]
+        return [batch[: len(range(i, wanted, len(PROBLEMS)))] for i, batch in enumerate(batches)]
+
+    parts: list[Labels] = []
+    done = 0
+
+    def advance(finished: int) -> None:
+        nonlocal done
+        done += finished
+        if progress:
+            progress(min(done, count), count)
+
+    while done < count:
+        chunk = len(parts)
+        batches = as_batches(generate(chunk)) if generate else None
+        size = sum(map(len, batches)) if batches else min(CHUNK, count - done)
+        path = place / f"chunk-{chunk:04d}-{size}.safetensors" if place else None
+        if path and path.exists():
+            parts.append(_stored_chunk(path))
+            if batches and not np.array_equal(parts[-1].instances, np.concatenate([*map(fingerprints, batches)])):
+                raise InputError(f"{path} holds other instances than `generate` gives now; label into another folder")
+            advance(size)
+        else:
+            pool_seed = int(np.random.SeedSequence((seed, chunk)).generate_state(1)[0])
+            parts.append(_label_chunk(path, batches or drawn(chunk), pool_seed, advance))
+    return Labels.join(parts)

@@ -1,0 +1,114 @@
+"""The six baselines of HCCMS, Table 6, and the two yardsticks that know the future."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsched.learn.selection.examples import Examples, regrets
+from jaxsched.learn.selection.framework import Feedback, Requests, Strategy, recorded
+from jaxsched.learn.selection.selector import best_allowed
+
+COST, OBJECTIVE, WORK = range(3)
+
+
+class Past(NamedTuple):
+    """For each problem, what every algorithm did so far, measured from the best on the same instance."""
+
+    sums: np.ndarray  # [3, problems, algorithms]: cost, objective and work
+    counts: np.ndarray  # [problems, algorithms]
+
+
+def _remember(past: Past, requests: Requests, feedback: Feedback, *_: object) -> Past:
+    member = (np.arange(len(past.counts))[:, None] == requests.problems).astype(np.float64)
+    parts = [np.zeros_like(feedback.costs) if x is None else np.nan_to_num(regrets(x)) for x in feedback]
+    return Past(past.sums + member @ np.array(parts), past.counts + member @ ~np.isnan(feedback.costs))
+
+
+def _lowest(past: Past, requests: Requests, first: int, second: int) -> np.ndarray:
+    """The applicable algorithm with the lowest past mean of `first`; `second` breaks ties."""
+    means = np.where(past.counts > 0, past.sums / np.maximum(past.counts, 1), np.inf)
+    places = np.lexsort((means[second], means[first])).argsort(axis=-1)
+    return best_allowed(-places[requests.problems], requests.applicable)
+
+
+def _best_cost(past: Past, requests: Requests) -> np.ndarray:
+    return _lowest(past, requests, COST, WORK)
+
+
+def _best_quality(past: Past, requests: Requests) -> np.ndarray:
+    return _lowest(past, requests, OBJECTIVE, WORK)
+
+
+def _fastest(past: Past, requests: Requests) -> np.ndarray:
+    return _lowest(past, requests, WORK, OBJECTIVE)
+
+
+def _greedy(past: Past, requests: Requests) -> np.ndarray:
+    assert requests.weights is not None
+    quality, work = requests.weights.T
+    return np.where(quality >= work, _best_quality(past, requests), _fastest(past, requests))
+
+
+def _from_the_past(rule: Callable[[Past, Requests], np.ndarray], start: Past) -> Strategy:
+    # Every applicable algorithm is a trial, so these baselines know more of the past than any learner does.
+    return Strategy(lambda *_: start, lambda past, requests, _: (rule(past, requests), requests.applicable), _remember)
+
+
+def random_choices(applicable: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    return best_allowed(random.random(applicable.shape), applicable)
+
+
+def _round_robin(problems: int) -> Strategy:
+    """Each problem's requests take its algorithms in turn."""
+
+    def select(turns: np.ndarray, requests: Requests, _: object) -> tuple[np.ndarray, None]:
+        member = requests.problems[:, None] == np.arange(problems)
+        turn = (turns + member.cumsum(axis=0) - 1)[member] % requests.applicable.sum(axis=1)
+        return (requests.applicable.cumsum(axis=1) > turn[:, None]).argmax(axis=1), None
+
+    def update(turns: np.ndarray, requests: Requests, *_: object) -> np.ndarray:
+        return turns + np.bincount(requests.problems, minlength=problems)
+
+    return Strategy(lambda *_: np.zeros(problems, int), select, update)
+
+
+def baselines(examples: Examples, past: Examples | None = None) -> dict[str, Strategy]:
+    """The baselines for data like `examples`. GS, SBS and SFS need objective and work apart, which a table lacks."""
+    shape = len(examples.problem_names), len(examples.algorithms)
+    start = Past(np.zeros((3, *shape)), np.zeros(shape))
+    if past is not None:
+        start = _remember(start, recorded(past).requests, recorded(past).run(past.applicable))
+    strategies = {
+        "rs": Strategy(
+            lambda *_: None, lambda _, asked, random: (random_choices(asked.applicable, random), None), lambda *_: None
+        ),
+        "gs": _from_the_past(_greedy, start),
+        "rrs": _round_robin(shape[0]),
+        "sbs": _from_the_past(_best_quality, start),
+        "vbs": _from_the_past(_best_cost, start),
+        "sfs": _from_the_past(_fastest, start),
+    }
+    return {name: x for name, x in strategies.items() if examples.work is not None or name in ("rs", "rrs", "vbs")}
+
+
+def oracle(examples: Examples) -> np.ndarray:
+    """The cheapest algorithm for each row."""
+    return best_allowed(-examples.costs, examples.applicable)
+
+
+def single_best(examples: Examples) -> np.ndarray:
+    """For each problem, the one algorithm that is cheapest in hindsight on these very rows.
+
+    On a row where it does not apply, the applicable algorithm with the least mean regret stands in.
+    """
+    choices = np.zeros(len(examples), int)
+    for problem in np.unique(examples.problems):
+        rows = examples.problems == problem
+        regret = regrets(examples.costs[rows])
+        applies = ~np.isnan(regret)
+        stand_in = best_allowed(-np.nansum(regret, axis=0) / np.maximum(applies.sum(axis=0), 1), applies)
+        totals = np.where(applies, regret, np.take_along_axis(regret, stand_in[:, None], axis=1)).sum(axis=0)
+        best = best_allowed(-totals, applies.any(axis=0))
+        choices[rows] = np.where(applies[:, best], best, stand_in)
+    return choices

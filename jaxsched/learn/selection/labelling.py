@@ -1,0 +1,136 @@
+"""Labelled examples, from runs of every applicable algorithm of the pool."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from jaxsched.batch.cost import draw_weights, log_cost
+from jaxsched.batch.instance import PROBLEMS, Instance
+from jaxsched.batch.pool import ALGORITHMS, Outcomes
+from jaxsched.errors import InputError
+from jaxsched.learn.selection.examples import Examples
+from jaxsched.learn.selection.features import FEATURES, describe, problems_of, with_weights
+
+DRAWS = 5
+TEST_SHARE = 1 / 11  # the paper's 10,000 of 110,000
+
+
+def as_batches(instances: Instance | Iterable[Instance]) -> list[Instance]:
+    given = [instances] if isinstance(instances, Instance) else list(instances)
+    if not given or not all(isinstance(each, Instance) for each in given):
+        raise InputError("give an Instance, a batch, or a list of them with at least one")
+    return [each if each.batched else each[None] for each in given]
+
+
+def real_entries(batch: Instance) -> np.ndarray:
+    """A mask of the sizes that are not padding."""
+    real = np.arange(batch.max_tasks) < batch.tasks[:, None]
+    if batch.unrelated:
+        return real[:, :, None] & (np.arange(batch.sizes.shape[2]) < batch.nodes[:, None])[:, None, :]
+    return real
+
+
+def fingerprints(batch: Instance) -> np.ndarray:
+    """A number for each instance that only an instance with the same content shares."""
+    prints = []
+    for sizes, real, nodes, capacity in zip(batch.sizes, real_entries(batch), batch.nodes, batch.capacity, strict=True):
+        content = f"{batch.problem} {int(nodes)} {float(capacity)}".encode() + sizes[real].astype("<f8").tobytes()
+        prints.append(int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()))
+    return np.array(prints, np.uint64)
+
+
+def check_weights(weights: Any, rows: int) -> np.ndarray:
+    """[rows, 2] from one pair (quality, work), or from a pair for each row."""
+    try:
+        pairs = np.asarray(weights, float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the weights must be numbers, not {weights!r}") from error
+    if pairs.shape not in ((2,), (rows, 2)):
+        raise InputError(f"the weights are a pair (quality, work) or {rows} such pairs, not of shape {pairs.shape}")
+    if (bad := ~(np.isfinite(pairs) & (pairs >= 0))).any():
+        which = ("quality", "work")[np.argwhere(bad)[0][-1]]
+        raise InputError(f"the weight of {which} is {pairs[bad][0]:g}; a weight is a finite number, not negative")
+    return np.broadcast_to(pairs, (rows, 2))
+
+
+def check_work_unit(work_unit: Any) -> None:
+    if not (np.isfinite(work_unit) & np.greater(work_unit, 0)).all():
+        raise InputError(f"the work unit weighs work, so it must be a positive number, not {work_unit}")
+
+
+def check_feasible(outcomes: Outcomes) -> None:
+    if (broken := outcomes.applicable & ~outcomes.feasible).any():
+        row, column = np.argwhere(broken)[0]
+        raise InputError(
+            f"{outcomes.algorithms[column]} breaks the capacity of instance {row}, and the cost model has no price "
+            "for that; give selectors instances whose capacity binds only in bin packing, with items that fit"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Every algorithm's objective and work on each instance. They hold for any weights; `labels[rows]` takes rows."""
+
+    instances: np.ndarray  # fingerprints
+    described: np.ndarray  # from `features.describe`
+    objective: np.ndarray  # [instances, algorithms]; NaN where an algorithm does not apply
+    work: np.ndarray
+
+    @classmethod
+    def of(cls, batches: Sequence[Instance], objective: np.ndarray, work: np.ndarray) -> Self:
+        return cls(np.concatenate([fingerprints(batch) for batch in batches]), describe(batches), objective, work)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The problems take turns, so that any stretch of rows is a fair mix, as a time partition is."""
+        whole = cls(*(np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])))
+        problems = problems_of(whole.described)
+        member = problems[:, None] == np.arange(len(PROBLEMS))
+        progress = (member.cumsum(axis=0)[member] - 0.5) / member.sum(axis=0)[problems]
+        return whole[np.lexsort((problems, progress))]
+
+    def __len__(self) -> int:
+        return len(self.instances)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(*(values[rows] for values in vars(self).values()))
+
+    def examples(self, work_unit: float | tuple[float, float] = 1.0, draws: int = DRAWS, seed: int = 0) -> Examples:
+        """All instances with weights drawn as in the paper, `draws` times over. The cost is ln(1 + U).
+
+        A pair as `work_unit` gives each example its own, log-uniformly between the two.
+        """
+        check_work_unit(work_unit)
+        if draws < 1 or not len(self):
+            raise InputError(f"examples need at least one instance and one draw, not {len(self)} and {draws}")
+        rows = self[np.tile(np.arange(len(self)), draws)]
+        random = np.random.default_rng((seed, int(self.instances[0])))
+        weights = draw_weights(random, len(rows))
+        low, high = np.broadcast_to(work_unit, 2)
+        units = low * (high / low) ** random.random(len(rows))
+        prices = np.column_stack([weights[:, 0], weights[:, 1] * units])
+        return Examples(
+            features=with_weights(rows.described, prices),
+            costs=log_cost(rows.objective, rows.work, prices),
+            feature_names=FEATURES,
+            algorithms=tuple(ALGORITHMS),
+            instances=rows.instances,
+            problems=problems_of(rows.described),
+            problem_names=PROBLEMS,
+            measure="log cost",
+            objective=rows.objective,
+            work=rows.work,
+            weights=weights,
+        )
+
+    def split(
+        self, work_unit: float | tuple[float, float] = 1.0, draws: int = DRAWS, seed: int = 0
+    ) -> tuple[Examples, Examples]:
+        """Training and test examples, ten to one, with no instance in both."""
+        cut = len(self) - max(1, round(len(self) * TEST_SHARE))
+        train, test = self[:cut], self[cut:]
+        train = train[~np.isin(train.instances, test.instances)]
+        return train.examples(work_unit, draws, seed), test.examples(work_unit, draws, seed)

@@ -1,0 +1,134 @@
+"""Selectors and baselines on the same unseen examples."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsched.errors import InputError
+from jaxsched.learn.selection.baselines import baselines, oracle, single_best
+from jaxsched.learn.selection.examples import Examples
+from jaxsched.learn.selection.framework import Strategy, partitions_of, run_partitions, stateless
+from jaxsched.learn.selection.online import MODELS, drl_selector
+from jaxsched.learn.selection.selector import Selector, best_allowed
+from jaxsched.learn.selection.training import Plan, Progress, fit
+from jaxsched.runtime.devices import map_blocks
+from jaxsched.runtime.runs import load_arrays, save_tree
+
+FOLDS = 10
+RESERVED = ("rs", "gs", "rrs", "sbs", "vbs", "sfs", "single-best", "oracle")
+
+
+class Record(NamedTuple):
+    """What one selector did."""
+
+    choices: np.ndarray  # [seeds, rows]
+    runs: float = 1.0  # algorithms run for each decision, trials included
+
+
+def as_strategy(entry: Any, algorithms: tuple[str, ...], pretrained: Selector | None, index: int) -> Strategy:
+    """A trained selector, a DRL model's name, a function of the requests, or an object with a strategy's methods."""
+    if isinstance(entry, Selector):
+        return stateless(lambda requests: entry.choose(requests.features, requests.applicable))
+    if isinstance(entry, str):
+        if entry not in MODELS:
+            raise InputError(f"there is no DRL selector {entry!r}; choose from {', '.join(MODELS)}")
+        if MODELS[entry].pretrained and pretrained is None:
+            raise InputError(f"{entry} starts from a trained selector; pass one as `pretrained`")
+        return drl_selector(MODELS[entry], algorithms, pretrained[index % len(pretrained)] if pretrained else None)
+    if all(hasattr(entry, name) for name in Strategy._fields):
+        return Strategy(entry.init, entry.select, entry.update)
+    if callable(entry):
+        return stateless(entry)
+    raise InputError(f"{entry!r} is no selector: give a trained one, a DRL model's name, a function or a strategy")
+
+
+def _votes(name: str, selector: Selector, examples: Examples) -> dict[str, Record]:
+    """A frozen selector needs no partitions. With several seeds, it is their vote; `NAME-seeds` is each alone."""
+    selector.require(examples.algorithms, examples.feature_names, name)
+    scores = selector.scores(examples.features)
+    vote = {name: Record(best_allowed(scores.mean(axis=0, keepdims=True), examples.applicable))}
+    return vote | ({f"{name}-seeds": Record(best_allowed(scores, examples.applicable))} if len(selector) > 1 else {})
+
+
+def _yardsticks(examples: Examples) -> dict[str, Record]:
+    return {"single-best": Record(single_best(examples)[None]), "oracle": Record(oracle(examples)[None])}
+
+
+def try_selectors(
+    examples: Examples,
+    selectors: Mapping[str, Any],
+    *,
+    past: Examples | None,
+    pretrained: Selector | None,
+    subsystems: int,
+    seeds: int,
+    seed: int,
+) -> dict[str, Record]:
+    """Put each selector and baseline through the examples in order, `subsystems` rows to a time partition."""
+    if min(subsystems, seeds, len(examples)) < 1:
+        raise InputError("a comparison needs at least one example, one subsystem and one seed")
+    if taken := [name for name in selectors if name in RESERVED]:
+        raise InputError(f"{taken[0]!r} is the name of a baseline; give your selector another")
+    if past is not None and (past.algorithms, past.problem_names) != (examples.algorithms, examples.problem_names):
+        raise InputError("the past examples have other algorithms or problems than those to compare on")
+    if pretrained:
+        pretrained.require(examples.algorithms, examples.feature_names, "the pre-trained selector")
+
+    def run(entry: Any, index: int) -> tuple[np.ndarray, float]:
+        strategy = as_strategy(entry, examples.algorithms, pretrained, index)
+        _, decisions = run_partitions(strategy, partitions_of(examples, subsystems), (seed, index, 3))
+        return decisions.choices, decisions.runs.sum(axis=1).mean()
+
+    records: dict[str, Record] = {}
+    for name, entry in {**selectors, **baselines(examples, past)}.items():
+        if isinstance(entry, Selector):
+            records |= _votes(name, entry, examples)
+        else:
+            # Of the baselines, only RS draws anything. A user's selector may not be safe to call from threads.
+            indices = range(1 if name in RESERVED[1:] else seeds)
+            each = map_blocks if isinstance(entry, str) else map
+            choices, runs = zip(*each(partial(run, entry), indices), strict=True)
+            records[name] = Record(np.array(choices), float(np.mean(runs)))
+    return records | _yardsticks(examples)
+
+
+def fold_of_each_row(examples: Examples) -> np.ndarray:
+    """The examples' own folds or, failing those, ten fixed random ones that keep an instance's rows together."""
+    if examples.folds is None:
+        names, instance = np.unique(examples.instances, return_inverse=True)
+        folds = (np.random.default_rng(0).permutation(len(names)) % FOLDS)[instance]
+    else:
+        folds = np.unique(examples.folds, return_inverse=True)[1]
+    if not folds.any():
+        raise InputError("cross-validation needs at least two folds, and so two instances; this table has one")
+    return folds
+
+
+def cross_validate(
+    examples: Examples, plan: Plan, folder: Path | None = None, progress: Progress | None = None
+) -> dict[str, Record]:
+    """Each row is chosen for by selectors, scalers and baselines that saw only the other folds."""
+    folds = fold_of_each_row(examples)
+    records: dict[str, Record] = {}
+    for fold in range(count := folds.max() + 1):
+        train, test = examples[folds != fold], examples[folds == fold]
+        stored = folder / f"fold-{fold}.safetensors" if folder else None
+        if stored and stored.exists():
+            choices = dict(sorted(load_arrays(stored).items()))
+        else:
+            votes = _votes(plan.model, fit(train, plan, curves=False), test)
+            choices = {name: each.choices for name, each in votes.items()}
+            if stored:
+                save_tree(stored, choices)
+        others = try_selectors(
+            test, {}, past=train, pretrained=None, subsystems=len(test), seeds=plan.seeds, seed=plan.seed + fold
+        )
+        for name, record in ({name: Record(each) for name, each in choices.items()} | others).items():
+            whole = Record(np.zeros((len(record.choices), len(examples)), int), record.runs)
+            records.setdefault(name, whole).choices[:, folds == fold] = record.choices
+        if progress:
+            progress(fold + 1, count)
+    return records | _yardsticks(examples)
