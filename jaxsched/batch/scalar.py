@@ -16,36 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
+
+from jaxsched.runtime.native import call_native
 
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
 Rank = tuple[Array, ...]  # compared in order, the lowest first
 
 # Ciura's gaps for Shell's sort, continued by a factor of 2.25.
-GAPS = np.array([1, 4, 10, 23, 57, 132, 301, 701, 1577, 3548, 7983, 17961, 40412, 90927])
+GAPS = np.array([1, 4, 10, 23, 57, 132, 301, 701, 1577, 3548, 7983, 17961, 40412, 90927], np.int32)
 
 
 def native(function: Function) -> Function:
-    """Have XLA's CPU backend emit `function` as a whole, instead of dispatching each operation of each loop step.
+    """Make `function` one piece of machine code, which is about a hundred times faster than a kernel for each step.
 
-    That is what XLA does by itself for tiny loops, and is about a hundred times faster here. The function may not
-    sort or scatter, so `vmap` becomes a loop over it. Its keyword arguments are static.
+    It may not sort or scatter, so `vmap` becomes a loop over it. Its keyword arguments are static.
     """
 
     @wraps(function)
     def wrapped(*arguments: Any, **static: Any) -> Any:
-        def body(*arguments: Any) -> Any:
-            # The emitter aborts on a parameter that nothing reads, so one element of each is returned and dropped.
-            leaves = [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(arguments)]
-            return function(*arguments, **static), [jnp.ravel(x)[:1] != 0 for x in leaves]
-
-        def whole(*arguments: Any) -> Any:
-            tag = partial(set_xla_metadata, xla_cpu_small_call="true", inlineable="false")
-            return jax.tree.map(tag, jax.jit(body)(*arguments))
-
-        return sequential_vmap(whole)(*arguments)[0]
+        plain = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, arguments)
+        return sequential_vmap(partial(call_native, partial(function, **static)))(*plain)
 
     wrapped.is_native = True  # type: ignore[attr-defined]
     return wrapped  # type: ignore[return-value]
@@ -85,6 +77,11 @@ def fold(stop: ArrayLike, body: Callable[[Array, State], State], state: State, s
 
 def when(condition: ArrayLike, change: Callable[[State], State], state: State) -> State:
     return lax.cond(condition, change, lambda same: same, state)
+
+
+def once(condition: ArrayLike, change: Callable[[State], State], state: State) -> State:
+    """`when` for a change with loops inside that write to arrays, which a branch would copy first."""
+    return lax.while_loop(lambda c: c[0], lambda c: (False, change(c[1])), (condition, state))[1]
 
 
 def pick(condition: ArrayLike, first: State, second: State) -> State:
@@ -128,7 +125,7 @@ def sort(items: Array, count: Array, rank: Callable[[Array], Rank]) -> Array:
         return put(items, item, hole)
 
     def sweep(level: Array, items: Array) -> Array:
-        gap = at(GAPS, levels - 1 - level)
+        gap = integer(at(GAPS, levels - 1 - level))
         return fold(count, lambda i, items: insert(gap, i, items, at(items, i)), items, start=gap)
 
     levels = lax.while_loop(lambda i: (i < len(GAPS)) & (at(GAPS, i) < count), lambda i: i + 1, integer(0))
@@ -155,7 +152,8 @@ def draw(stream: Array, *counters: ArrayLike) -> Array:
 
 
 def stream_of(key: Array, purpose: int) -> Array:
-    words = jax.random.key_data(key)
+    """A stream for `draw`, from a key or its raw words."""
+    words = jax.random.key_data(key) if _is_key(key) else key
     return draw(jnp.uint32(purpose), *(words[i] for i in range(len(words))))
 
 

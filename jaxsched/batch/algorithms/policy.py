@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     """What the policy knows about an instance before it starts."""
 
     order: Array  # [max_tasks]: longest first, by each task's least size
+    lengths: Array  # [max_tasks]: those least sizes, in that order
     remaining: Array  # [max_tasks]: the least sizes that come after each position, summed
     typical: Array  # their mean, which is the unit of every feature
     smallest: Array
@@ -56,7 +57,17 @@ def plan_of(instance: Instance) -> Plan:
     total = least.sum()
     typical = jnp.where(total > 0, total / instance.tasks, 1)
     target = instance.capacity if instance.problem == "bin-packing" else total / instance.nodes
-    return Plan(order, total - jnp.cumsum(least[order]), typical, least[order[instance.tasks - 1]], target)
+    return Plan(
+        order, least[order], total - jnp.cumsum(least[order]), typical, least[order[instance.tasks - 1]], target
+    )
+
+
+def _waste(plan: Plan, room: Array, position: Array) -> Array:
+    """What would be left of each bin's room after the two largest later tasks that fit."""
+    for _ in range(2):
+        position = jnp.maximum(jnp.searchsorted(-plan.lengths, -room, method="scan_unrolled"), position + 1)
+        room -= plan.lengths.at[position].get(mode="fill", fill_value=0)
+    return room
 
 
 def observe(instance: Instance, plan: Plan, loads: Array, position: Array) -> tuple[Array, Array, Array]:
@@ -64,7 +75,7 @@ def observe(instance: Instance, plan: Plan, loads: Array, position: Array) -> tu
     numbers = jnp.arange(instance.max_nodes)
     sizes = jnp.broadcast_to(at(instance.sizes, at(plan.order, position)), loads.shape)
     finish, real = loads + sizes, numbers < instance.nodes
-    if instance.problem == "bin-packing":
+    if packing := instance.problem == "bin-packing":
         real &= numbers <= jnp.sum(loads > 0)
 
     def least(values: Array, among: Array) -> Array:
@@ -79,7 +90,7 @@ def observe(instance: Instance, plan: Plan, loads: Array, position: Array) -> tu
         finish + least(-loads, real),
         finish - plan.target,
         finish + plan.smallest - plan.target,
-        (finish - plan.target) / 4,
+        4 * _waste(plan, plan.target - finish, position) if packing else (finish - plan.target) / 4,
         sizes,
         jnp.where(loads > 0, 0, plan.typical),
         at(plan.remaining, position) / instance.nodes,
@@ -94,16 +105,18 @@ def follow(instance: Instance, score: Callable[[Array], Array]) -> Solution:
     plan = plan_of(instance)
 
     def step(position: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        assignment, loads, scored = state
+        assignment, loads, work = state
         features, allowed, sizes = observe(instance, plan, loads, position)
         node = jnp.argmax(jnp.where(allowed, score(features), -jnp.inf))
+        work += allowed.sum() * (sum(WIDTHS) + 1)
+        if instance.problem == "bin-packing":
+            work += jnp.sum(loads > 0)  # the open bins that were tried for room
         loads = jnp.where(jnp.arange(instance.max_nodes) == node, loads + sizes, loads)
-        return put(assignment, node, at(plan.order, position)), loads, scored + allowed.sum()
+        return put(assignment, node, at(plan.order, position)), loads, work
 
     start = no_assignment(instance), jnp.zeros(instance.max_nodes), jnp.zeros(())
-    assignment, _, scored = fold(instance.tasks, step, start)
-    work = scored * (sum(WIDTHS) + 1) + sorting_work(instance.tasks)
-    return Solution(native(renumber_bins)(instance, assignment), work)
+    assignment, _, work = fold(instance.tasks, step, start)
+    return Solution(native(renumber_bins)(instance, assignment), work + sorting_work(instance.tasks))
 
 
 def drl(instance: Instance, key: Array) -> Solution:

@@ -20,6 +20,7 @@ from jaxsched.batch.scalar import (
     fold,
     integer,
     native,
+    once,
     pick,
     put,
     stream_of,
@@ -27,7 +28,7 @@ from jaxsched.batch.scalar import (
     when,
 )
 
-MEMETIC_EVERY = 4  # MLPT-GA sends every fourth child along the MLPT route
+MEMETIC_EVERY = 4  # MLPT-GA makes every fourth child by the MLPT route
 INERTIA, ATTRACTION = 0.7298, 1.4962  # Clerc and Kennedy's constriction
 EVAPORATION, LEAST_PHEROMONE, DEPOSIT = 0.2, 0.1, 1.0
 
@@ -81,17 +82,16 @@ def _rebalanced(instance: Instance, order: Array, assignment: Array, bits: Array
     heaviest, _ = argmin(instance.nodes, lambda node: (-at(loads, node),))
     other = (heaviest + 1 + below(bits, instance.nodes - 1)) % instance.nodes
 
-    def gather(position: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tasks, count = state
-        node = at(assignment, at(order, position))
-        return put(tasks, at(order, position), count), count + ((node == heaviest) | (node == other))
+    def gather(position: Array, pair: routes.Pair) -> routes.Pair:
+        task = at(order, position)
+        node = at(assignment, task)
+        return once((node == heaviest) | (node == other), lambda pair: routes.pooled(instance, pair, task), pair)
 
-    tasks, count = fold(instance.tasks, gather, (no_assignment(instance), integer(0)))
-    pair = routes.Pair(heaviest, other, count, tasks)
+    pair = fold(instance.tasks, gather, routes.no_pair(instance)._replace(first=heaviest, second=other))
     split = routes.mlpt(instance, pair, routes.no_split(instance))
     after = put(put(loads, split.first_load, heaviest), split.second_load, other)
     better = before(rank_of(instance, after), rank_of(instance, loads)) & (other != heaviest)
-    assignment = when(better, lambda assignment: routes.apply_split(pair, split.sides, assignment), assignment)
+    assignment = once(better, lambda assignment: routes.apply_split(pair, split.sides, assignment), assignment)
     return assignment, split.work + _fitness_work(instance) + instance.nodes
 
 
@@ -100,7 +100,7 @@ def _evolve(
 ) -> Solution:
     order, work = by_length(instance) if memetic else (no_assignment(instance), jnp.zeros(()))
     # One gene mutates in each child, on average.
-    mutation = (0xFFFFFFFF / instance.tasks).astype(float)
+    mutation = 2.0**32 / instance.tasks
 
     def generation(number: Array, old: Population) -> Population:
         def parent(bits: Array) -> Array:
@@ -116,13 +116,11 @@ def _evolve(
                 node = at(old.members, jnp.where(luck & 1 == 0, mother, father), task)
                 return put(child, when(luck <= mutation, lambda _: below(draw(luck, 0), instance.nodes), node), task)
 
-            child, extra = fold(instance.tasks, inherit, no_assignment(instance)), jnp.zeros(())
+            # A child that takes the MLPT route has one parent and no mutation, so that its gains add up.
+            routed = memetic & (index % MEMETIC_EVERY == 1)
+            child, extra = fold(jnp.where(routed, 0, instance.tasks), inherit, at(old.members, mother)), jnp.zeros(())
             if memetic:
-                child, extra = when(
-                    index % MEMETIC_EVERY == 1,
-                    lambda state: _rebalanced(instance, order, state[0], draw(bits, 3)),
-                    (child, extra),
-                )
+                child, extra = once(routed, lambda c: _rebalanced(instance, order, c[0], draw(bits, 3)), (child, extra))
             return new.holding(index, child, _fitness(instance, child)).charged(extra + _fitness_work(instance))
 
         elite = old.best()
@@ -147,7 +145,7 @@ def seeded_genetic(instance: Instance, key: Array, start: Array, generations: Ar
 
 @native
 def memetic(instance: Instance, key: Array, generations: Array, *, population: int) -> Solution:
-    """`genetic`, with the MLPT route as a second way to change a child."""
+    """`genetic`, with the MLPT route as a second way to make a child."""
     return _evolve(instance, stream_of(key, 3), None, population, generations, True)
 
 

@@ -18,6 +18,20 @@ class Pair(NamedTuple):
     second: Array
     count: Array
     tasks: Array  # [max_tasks]
+    sizes: Array  # [max_tasks, 2]: on the two nodes, kept together because a large matrix misses the cache
+
+
+def no_pair(instance: Instance) -> Pair:
+    zero = integer(0)
+    return Pair(zero, zero, zero, jnp.zeros(instance.max_tasks, int), jnp.zeros((instance.max_tasks, 2)))
+
+
+def pooled(instance: Instance, pair: Pair, task: Array) -> Pair:
+    """`pair` with one more task."""
+    sizes = put(pair.sizes, size_on(instance, task, pair.first), pair.count, 0)
+    if instance.unrelated:
+        sizes = put(sizes, size_on(instance, task, pair.second), pair.count, 1)
+    return pair._replace(count=pair.count + 1, tasks=put(pair.tasks, task, pair.count), sizes=sizes)
 
 
 class Split(NamedTuple):
@@ -36,8 +50,7 @@ def no_split(instance: Instance) -> Split:
 
 
 def _sizes(instance: Instance, pair: Pair, position: Array) -> tuple[Array, Array]:
-    task = at(pair.tasks, position)
-    return size_on(instance, task, pair.first), size_on(instance, task, pair.second)
+    return at(pair.sizes, position, 0), at(pair.sizes, position, int(instance.unrelated))
 
 
 def _give(instance: Instance, pair: Pair, split: Split, position: Array, to_second: Array) -> Split:

@@ -1,6 +1,7 @@
 """Local search over pairs of nodes (HCCMS, Algorithm 2): take the best neighbour until none improves."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxsched.batch.algorithms.routes import Pair, Split
 from jaxsched.batch.algorithms.rules import by_length
 from jaxsched.batch.evaluate import Solution, Spread, balance_change, loads_of, overflow, renumber_bins, spread_of
 from jaxsched.batch.instance import Instance
-from jaxsched.batch.scalar import Rank, add, at, before, fold, integer, native, pick, put, when
+from jaxsched.batch.scalar import Rank, add, at, before, fold, integer, native, once, pick, put, when
 
 LPT, MLPT, BFD, BEST_BFD, NS = (1 << bit for bit in range(5))  # a search's routes are a sum of these
 STEPS_PER_TASK = 100
@@ -85,27 +86,28 @@ def _lay_out(instance: Instance, order: Array, assignment: Array) -> Layout:
     return Layout(assignment, loads, spread_of(instance, loads), order, members, starts)
 
 
-def _pool(layout: Layout, first: Array, second: Array, tasks: Array) -> Pair:
-    """Merge the groups of two nodes into `tasks`."""
+def _pool(instance: Instance, layout: Layout, first: Array, second: Array, old: Pair) -> Pair:
+    """Merge the groups of two nodes, writing over the `old` pair's arrays."""
     left, left_end, right, right_end = (at(layout.starts, i) for i in (first, first + 1, second, second + 1))
 
-    def step(position: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tasks, mine = state
+    def step(position: Array, state: tuple[Pair, Array]) -> tuple[Pair, Array]:
+        pair, mine = state
         other = right + position - (mine - left)
         heads = at(layout.members, mine), at(layout.members, other)
         take = (mine < left_end) & ((other >= right_end) | (heads[0] < heads[1]))
-        return put(tasks, at(layout.order, jnp.where(take, *heads)), position), mine + take
+        return routes.pooled(instance, pair, at(layout.order, jnp.where(take, *heads))), mine + take
 
-    count = left_end - left + right_end - right
-    return Pair(first, second, count, fold(count, step, (tasks, left))[0])
+    empty = old._replace(first=first, second=second, count=integer(0))
+    return fold(left_end - left + right_end - right, step, (empty, left))[0]
 
 
 def _follow(instance: Instance, layout: Layout, pair: Pair, route: Array, split: Split, judge: Judge) -> Split:
-    """Split a pair by the route with this bit number."""
-    plain = (routes.lpt, routes.mlpt, routes.bfd, routes.best_bfd)
-    branches = [lambda split, way=way: way(instance, pair, split) for way in plain]
-    branches += [lambda split: routes.move_or_swap(instance, pair, split, layout.assignment, layout.loads, judge)]
-    return lax.switch(route, branches, split)
+    """Split a pair by one route."""
+    swap = partial(routes.move_or_swap, assignment=layout.assignment, loads=layout.loads, judge=judge)
+    ways = {LPT: routes.lpt, MLPT: routes.mlpt, BFD: routes.bfd, BEST_BFD: routes.best_bfd, NS: swap}
+    for bit, way in ways.items():
+        split = once(route == bit, partial(way, instance, pair), split)
+    return split
 
 
 class Scan(NamedTuple):
@@ -113,19 +115,19 @@ class Scan(NamedTuple):
 
     found: Array  # [nodes, nodes]: the route that improves each pair most, or -1
     new_loads: Array  # [nodes, nodes, 2]: where it leads
-    tasks: Array
+    pair: Pair
     split: Split
 
 
 def _examine(instance: Instance, layout: Layout, chosen: Array, first: Array, second: Array, scan: Scan) -> Scan:
     """Try a pair's routes, and remember the best."""
-    pair = _pool(layout, first, second, scan.tasks)
+    pair = _pool(instance, layout, first, second, scan.pair)
     old = at(layout.loads, first), at(layout.loads, second)
     judge = judge_of(instance, layout.spread, *old)
 
     def attempt(state: tuple) -> tuple:
         waiting, split, best = state
-        route = integer(lax.population_count((waiting & -waiting) - 1))
+        route = waiting & -waiting
         split = _follow(instance, layout, pair, route, split, judge)
         new = split.first_load, split.second_load
         better = improves(instance, layout.spread, old, new) & ((best[0] < 0) | before(judge(*new), judge(*best[1])))
@@ -136,7 +138,7 @@ def _examine(instance: Instance, layout: Layout, chosen: Array, first: Array, se
     split = scan.split._replace(work=scan.split.work + pair.count)
     _, split, (route, new) = lax.while_loop(lambda state: state[0] != 0, attempt, (chosen, split, (integer(-1), old)))
     new_loads = put(put(scan.new_loads, new[0], first, second, 0), new[1], first, second, 1)
-    return Scan(put(scan.found, route, first, second), new_loads, pair.tasks, split)
+    return Scan(put(scan.found, route, first, second), new_loads, pair, split)
 
 
 @native
@@ -155,46 +157,52 @@ def local_search(instance: Instance, key: Array, start: Array, chosen: Array) ->
         assignment, scan, changed, steps, _ = state
         layout = _lay_out(instance, order, assignment)
 
-        def row(first: Array, state: tuple) -> tuple:
-            stale_row = (changed[0] < 0) | (first == changed[0]) | (first == changed[1])
+        def refresh(first: Array, scan: Scan) -> Scan:
+            whole_row = (changed[0] < 0) | (first == changed[0]) | (first == changed[1])
 
-            def visit(second: Array, state: tuple) -> tuple:
-                scan, best = state
-                stale = stale_row | (second == changed[0]) | (second == changed[1])
-                scan = when(stale, lambda scan: _examine(instance, layout, chosen, first, second, scan), scan)
-                new = at(scan.new_loads, first, second, 0), at(scan.new_loads, first, second, 1)
+            def visit(index: Array, scan: Scan) -> Scan:
+                second = jnp.where(whole_row, first + 1 + index, jnp.where(index == 0, changed[1], changed[0]))
+                return _examine(instance, layout, chosen, first, second, scan)
 
+            later = integer(changed[0] > first) + (changed[1] > first)
+            return fold(jnp.where(whole_row, nodes - first - 1, later), visit, scan)
+
+        scan = fold(nodes, refresh, scan)
+
+        def row(first: Array, best: tuple) -> tuple:
+            def visit(second: Array, best: tuple) -> tuple:
                 def compare(best: tuple) -> tuple:
-                    rank = judge_of(instance, layout.spread, at(layout.loads, first), at(layout.loads, second))(*new)
+                    judge = judge_of(instance, layout.spread, at(layout.loads, first), at(layout.loads, second))
+                    rank = judge(at(scan.new_loads, first, second, 0), at(scan.new_loads, first, second, 1))
                     return pick(before(rank, best[0]), (rank, (first, second)), best)
 
-                return scan, when(at(scan.found, first, second) >= 0, compare, best)
+                return when(at(scan.found, first, second) >= 0, compare, best)
 
-            return fold(nodes, visit, state, start=first + 1)
+            return fold(nodes, visit, best, start=first + 1)
 
         zero = jnp.zeros(())
         worst = tuple(zero + jnp.inf for _ in judge_of(instance, layout.spread, zero, zero)(zero, zero))
         scan = scan._replace(split=scan.split._replace(work=scan.split.work + nodes * (nodes - 1) // 2))
-        scan, (_, (first, second)) = fold(nodes, row, (scan, (worst, everything)))
+        _, (first, second) = fold(nodes, row, (worst, everything))
 
         def take(state: tuple[Array, Scan]) -> tuple[Array, Scan]:
             assignment, scan = state
-            pair = _pool(layout, first, second, scan.tasks)
+            pair = _pool(instance, layout, first, second, scan.pair)
             old = at(layout.loads, first), at(layout.loads, second)
             route, judge = integer(at(scan.found, first, second)), judge_of(instance, layout.spread, *old)
             split = _follow(instance, layout, pair, route, scan.split, judge)
             better = improves(instance, layout.spread, old, (split.first_load, split.second_load))
-            assignment = when(better, lambda now: routes.apply_split(pair, split.sides, now), assignment)
-            return assignment, scan._replace(tasks=pair.tasks, split=split)
+            assignment = once(better, lambda now: routes.apply_split(pair, split.sides, now), assignment)
+            return assignment, scan._replace(pair=pair, split=split)
 
-        assignment, scan = when(first >= 0, take, (assignment, scan))
+        assignment, scan = once(first >= 0, take, (assignment, scan))
         # Deviation plus total ties all nodes together, so remembered results age: look again before stopping.
         again = (changed[0] >= 0) & (instance.problem == "unrelated-balance")
         return assignment, scan, (first, second), steps + 1, (first >= 0) | again
 
     square = (instance.max_nodes,) * 2
     split = routes.no_split(instance)._replace(work=work)
-    scan = Scan(jnp.zeros(square, jnp.int8), jnp.zeros((*square, 2)), jnp.zeros_like(order), split)
+    scan = Scan(jnp.zeros(square, jnp.int8), jnp.zeros((*square, 2)), routes.no_pair(instance), split)
     assignment, scan, _, _, capped = lax.while_loop(
         lambda state: state[4] & (state[3] < STEPS_PER_TASK * instance.tasks),
         step,
