@@ -73,3 +73,13 @@ def _plain(value: Any) -> Any:
 def print_json(results: Sequence[Mapping[str, Any]], **more: Any) -> None:
     """Print `{"results": [...]}` as strict JSON: arrays become lists, and NaN becomes null."""
     print(json.dumps(_plain({"results": results, **more}), allow_nan=False))
+
+
+def show(result: Any, as_json: bool, **more: Any) -> None:
+    """Print a result that has `rows` and `notes`. Beside JSON, the notes also go to standard error."""
+    if not as_json:
+        print(result)
+        return
+    print_json(result.rows, notes=result.notes, **more)
+    for line in result.notes:
+        note(line)

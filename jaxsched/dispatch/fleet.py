@@ -124,7 +124,10 @@ class Fleet:
         """The slowdown of each job type on each machine."""
         given = {(type_key(j), type_key(m)): x for j, row in self.slowdown.items() for m, x in row.items()}
         table = [
-            [given.get((j, m), MISMATCH if j and m and j != m else 1.0) for m in (type_key(g.type) for g in self.groups)]
+            [
+                given.get((j, m), MISMATCH if j and m and j != m else 1.0)
+                for m in (type_key(g.type) for g in self.groups)
+            ]
             for j in map(type_key, job_types)
         ]
         return np.repeat(table, [group.count for group in self.groups], axis=1)

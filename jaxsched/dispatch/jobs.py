@@ -11,6 +11,8 @@ from jaxtyping import Array
 
 from jaxsched.runtime import draws
 
+STEPS = 1024  # jobs of a stream that are drawn, and then placed, in one call
+
 
 class Job(NamedTuple):
     """One job, or many with axes [steps, streams]. A field that all streams share may have length 1 on that axis."""

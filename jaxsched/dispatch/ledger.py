@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsched.dispatch.policy import pick
+from jaxsched.dispatch.policy import machine_index, one_hot, pick
 from jaxsched.dispatch.precision import add_exactly
+from jaxsched.runtime.devices import on_cpu
 
 NONE = -1.0
 
@@ -79,24 +80,27 @@ def advance(ledger: Ledger, gap: Array, backlog: Array) -> tuple[Ledger, Finishe
     """Move on by `gap`, after which the slots have `backlog`, and strike off the jobs that have left."""
     clock, residue = add_exactly(ledger.clock, ledger.clock_residue, gap)
     idle = backlog.min(axis=0) <= 0
-    stream = jnp.arange(len(gap))[None]
+    stream, index = jnp.arange(len(gap)), machine_index(ledger.waiting)
 
     def due(waiting: Array, head: Entry) -> Array:
-        return (waiting > 0) & (idle | ((head.leaves - clock[None]) + (head.leaves_residue - residue[None]) <= 0))
+        """Each stream's first machine whose longest-waiting job has left, or one past the last machine."""
+        left = idle | ((head.leaves - clock[None]) + (head.leaves_residue - residue[None]) <= 0)
+        return jnp.where((waiting > 0) & left, index, len(index)).min(axis=0)
 
-    # Each pass takes one job off every queue that has one due, so the queues' lengths bound the loop.
+    # Each pass takes one job off a queue of every stream that has one due, so the queues' lengths bound the loop.
     def pop(carry: tuple[Array, Array, Entry, Finished]) -> tuple[Array, Array, Entry, Finished]:
-        leaving, waiting, head, finished = carry
+        machine, waiting, head, finished = carry
+        leaving = one_hot(machine, waiting)
         finished = finished.add(jnp.where(leaving, head.ended, NONE)[None])
-        bits = ledger.follower.at[head.row, stream].get(mode="promise_in_bounds")
+        bits = ledger.follower.at[pick(head.row, leaving), stream].get(mode="promise_in_bounds")
         follower = Entry(bits[..., 0], *(jax.lax.bitcast_convert_type(bits[..., i], jnp.float32) for i in (1, 2, 3)))
-        head = jax.tree.map(lambda new, old: jnp.where(leaving, new, old), follower, head)
+        head = jax.tree.map(lambda new, old: jnp.where(leaving, new[None], old), follower, head)
         waiting = waiting - leaving.astype(jnp.int32)
         return due(waiting, head), waiting, head, finished
 
     nothing = Finished(jnp.zeros_like(ledger.waiting), jnp.zeros_like(backlog[0]), jnp.zeros_like(backlog[0]))
     start = due(ledger.waiting, ledger.head), ledger.waiting, ledger.head, nothing
-    _, waiting, head, finished = jax.lax.while_loop(lambda carry: carry[0].any(), pop, start)
+    _, waiting, head, finished = jax.lax.while_loop(lambda carry: (carry[0] < len(index)).any(), pop, start)
     finished = finished.add(jnp.where(backlog <= 0, ledger.response, NONE))
     response = jnp.where(backlog <= 0, NONE, ledger.response)
     return ledger._replace(clock=clock, clock_residue=residue, response=response, waiting=waiting, head=head), finished
@@ -117,5 +121,18 @@ def enter(ledger: Ledger, machine: Array, slot: Array, wait: Array, response: Ar
         waiting=ledger.waiting + joins.astype(jnp.int32),
         head=jax.tree.map(lambda new, old: jnp.where(first, new[None], old), entry, ledger.head),
         tail=jnp.where(joins, ledger.row, ledger.tail),
-        follower=ledger.follower.at[before, jnp.arange(len(wait))].set(bits, mode="promise_in_bounds"),
+        follower=_write_rows(ledger.follower, before, bits),
     )
+
+
+def _write_rows(table: Array, rows: Array, values: Array) -> Array:
+    """Set each stream's row of `table` [rows, streams, fields]."""
+    if not on_cpu():
+        return table.at[rows, jnp.arange(len(rows))].set(values, mode="promise_in_bounds")
+
+    # A scatter could not be part of a native loop.
+    def write(stream: Array, table: Array) -> Array:
+        corner = rows[stream], stream, 0
+        return jax.lax.dynamic_update_slice(table, values[stream][None, None], corner, allow_negative_indices=False)
+
+    return jax.lax.fori_loop(0, len(rows), write, table)

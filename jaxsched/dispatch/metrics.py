@@ -1,6 +1,6 @@
 """Running totals and a histogram of responses, so that no run has to keep its jobs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,45 +10,72 @@ from jaxtyping import Array
 from jaxsched.dispatch.dynamics import COMPLETED, REJECTED, TIMED_OUT, Outcome
 from jaxsched.dispatch.jobs import Job
 from jaxsched.dispatch.precision import add_exactly
+from jaxsched.runtime.devices import on_cpu
+from jaxsched.runtime.native import call_native
 
 # A response's bin is the top bits of its float32: 128 bins for each doubling, from 2**-40 s to 2**56 s.
-SHIFT, FIRST_BIN, BINS = 16, (127 - 40) * 128, 96 * 128
-SUMS = ("duration", "work", "wait", "early_wait", "successes", "rejected", "timed_out", "invalid")
+SHIFT, FIRST_BIN, BINS = 16, (127 - 40) * 128, 96 * 128 + 16
+SUMS = ("duration", "work", "wait", "early_wait", "successes", "invalid", "rejected", "timed_out")
 
 
 class Tally(NamedTuple):
-    sums: Array  # [SUMS, streams]
-    residues: Array
-    histogram: Array  # [sections x BINS], of completed jobs
+    sums: dict[str, tuple[Array, Array]]  # each stream's value and residue, for each of SUMS
+    histogram: Array  # [sections x BINS + 1] of completed jobs; the last cell takes all others
 
 
 def empty_tally(streams: int, sections: int) -> Tally:
-    return Tally(*jnp.zeros((2, len(SUMS), streams)), jnp.zeros(sections * BINS, jnp.int32))
+    sums = {name: (jnp.zeros(streams), jnp.zeros(streams)) for name in SUMS}
+    return Tally(sums, jnp.zeros(sections * BINS + 1, jnp.int32))
 
 
-def add_jobs(tally: Tally, jobs: Job, outcome: Outcome, index: Array, total: Array, section: Array, machines: Array) -> Tally:
-    """Add the jobs at the steps `index` of streams with `total` jobs. A padding stream's `section` is past the last."""
-    real = jnp.broadcast_to((index < total)[:, None], outcome.wait.shape)
-    status = jnp.full(real.shape, COMPLETED) if outcome.status is None else outcome.status
-    completed = real & (status == COMPLETED)
-    terms = {
-        "duration": jnp.broadcast_to(jobs.gap, real.shape),
-        "work": outcome.execution,
-        "wait": jnp.where(completed, outcome.wait, 0),
-        "early_wait": jnp.where(completed & (index < total // 2)[:, None], outcome.wait, 0),
-        "successes": real & outcome.succeeded(jobs.deadline),
-        "rejected": real & (status == REJECTED),
-        "timed_out": real & (status == TIMED_OUT),
-        "invalid": real & ((outcome.machine < 0) | (outcome.machine >= machines)),
-    }
-    added = jnp.stack([_column_sums(terms[name].astype(jnp.float32)) for name in SUMS])
+def _add_sums(sums: dict[str, Any], jobs: Job, outcome: Outcome, start: Array, total: Array, machines: Array) -> Any:
+    """Step by step with residues, so that the sums are as good as float64 and the same for any block of streams."""
+
+    def add(offset: Array, sums: dict[str, Any]) -> dict[str, Any]:
+        job, one = jax.tree.map(lambda field: field[offset], (jobs, outcome))
+        wait = one.wait if one.status is None else jnp.where(one.status == COMPLETED, one.wait, 0)
+        terms = {
+            "duration": job.gap,
+            "work": one.execution,
+            "wait": wait,
+            "early_wait": jnp.where(start + offset < total // 2, wait, 0),
+            "successes": one.succeeded(job.deadline),
+            "invalid": (one.machine < 0) | (one.machine >= machines),
+        }
+        if one.status is not None:
+            terms |= {"rejected": one.status == REJECTED, "timed_out": one.status == TIMED_OUT}
+        return sums | {name: add_exactly(*sums[name], term.astype(jnp.float32)) for name, term in terms.items()}
+
+    return jax.lax.fori_loop(0, jnp.minimum(total - start, len(jobs.gap)), add, sums)
+
+
+def _count(histogram: Array, cells: Array) -> Array:
+    if not on_cpu():
+        return histogram.at[cells].add(1, mode="promise_in_bounds")
+
+    # A native loop is three times as fast as the CPU's scatter.
+    def count(job: Array, histogram: Array) -> Array:
+        cell = jax.lax.dynamic_index_in_dim(cells, job, keepdims=False, allow_negative_indices=False)
+        seen = jax.lax.dynamic_slice(histogram, (cell,), (1,), allow_negative_indices=False)
+        return jax.lax.dynamic_update_slice(histogram, seen + 1, (cell,), allow_negative_indices=False)
+
+    return jax.lax.fori_loop(0, len(cells), count, histogram)
+
+
+def add_jobs(
+    tally: Tally, jobs: Job, outcome: Outcome, start: Array, total: Array, section: Array, machines: Array
+) -> Tally:
+    """Add the jobs from step `start` of streams with `total` jobs. A padding stream's `section` is past the last."""
+    counted = (start + jnp.arange(len(jobs.gap)) < total)[:, None]
+    if outcome.status is not None:
+        counted = counted & (outcome.status == COMPLETED)
     bins = jnp.clip((jax.lax.bitcast_convert_type(outcome.response, jnp.int32) >> SHIFT) - FIRST_BIN, 0, BINS - 1)
-    cells = jnp.where(completed, section[None] * BINS + bins, len(tally.histogram))
-    return Tally(*add_exactly(tally.sums, tally.residues, added), tally.histogram.at[cells.ravel()].add(1, mode="drop"))
-
-
-def _column_sums(values: Array) -> Array:
-    return values.sum(axis=0)
+    spare = len(tally.histogram) - 1
+    cells = jnp.where(counted, jnp.minimum(section[None] * BINS + bins, spare), spare)
+    return Tally(
+        call_native(_add_sums, tally.sums, jobs, outcome, start, total, machines),
+        call_native(_count, tally.histogram, cells.ravel(), carried=1),
+    )
 
 
 def bin_edges(bins: np.ndarray) -> np.ndarray:

@@ -43,6 +43,7 @@ class Observation(NamedTuple):
 
     def lowest(self, cost: Array) -> Array:
         """The machine with the lowest `cost`, with ties broken as the run asks. On a CPU it beats `argmin`."""
+        cost = jax.lax.optimization_barrier(cost)  # computed twice, it could round two ways and equal no minimum
         tied = cost == cost.min(axis=0, keepdims=True)
         return jnp.where(tied, self.tiebreak, 2**31 - 1).min(axis=0) & (2**INDEX_BITS - 1)
 
@@ -69,13 +70,17 @@ class Policy:
     sees: str = ""  # for the table
     tracks_jobs: bool = False
     machines: int | None = None  # the only fleet size that it serves, if it has one
+    seed: int | None = None  # the training seed that made it, if any
 
 
+@dataclass(frozen=True, eq=False)
 class Batched(Policy):
     """A policy whose `act` also takes many streams as the last axis of every array, and never picks padding.
 
     Padding is a machine with no slots. This layout is several times faster on a CPU than the one `vmap` picks.
     """
+
+    random: bool = False  # whether `act` reads its key; if not, it gets None
 
 
 def act_on_streams(act: Act, batched: bool) -> Act:

@@ -48,8 +48,7 @@ def two_choices(params: None, memory: None, observation: Observation, key: Array
 
 def _inverse_draw(cost: Array, allowed: Array, observation: Observation, key: Array) -> Array:
     """A machine with probability proportional to 1 / `cost`: the winner of a race of exponential clocks."""
-    first, second = draws.key_bits(key)
-    clocks = draws.exponential(draws.threefry((first[None], second[None]), machine_index(cost), 0)[0])
+    clocks = draws.exponential(draws.spread_bits(draws.key_bits(key)[0], machine_index(cost)))
     return observation.lowest(jnp.where(allowed, cost * clocks, jnp.inf))
 
 
@@ -95,12 +94,12 @@ def _first_turn(params: None, machines: int) -> Array:
 
 
 RULES = [
-    Batched(random, name="random", sees="nothing"),
+    Batched(random, name="random", sees="nothing", random=True),
     Batched(round_robin, _first_turn, name="round-robin", sees="nothing"),
     Batched(earliest, name="earliest", sees="backlogs"),
     Batched(suitable, name="suitable", sees="backlogs, types"),
-    Batched(sensible, zeros, name="sensible", sees="responses, at dispatch"),
-    Batched(sensible_windowed, _first_window, name="sensible-windowed", sees="responses, at dispatch"),
+    Batched(sensible, zeros, name="sensible", sees="responses, at dispatch", random=True),
+    Batched(sensible_windowed, _first_window, name="sensible-windowed", sees="responses, at dispatch", random=True),
     Batched(earliest_finish, name="earliest-finish", sees="backlogs, lengths"),
-    Batched(two_choices, name="two-choices", sees="two backlogs"),
+    Batched(two_choices, name="two-choices", sees="two backlogs", random=True),
 ]

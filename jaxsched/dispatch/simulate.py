@@ -3,26 +3,25 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch import metrics
 from jaxsched.dispatch.checks import MAX_RECORDS, MAX_STREAMS, MAX_TRACE_JOBS, check_number
+from jaxsched.dispatch.conformance import check_policy
 from jaxsched.dispatch.dynamics import Outcome, State, drain_time, initial_state
 from jaxsched.dispatch.fleet import Fleet, Machines
-from jaxsched.dispatch.jobs import Job, Source, with_estimates
+from jaxsched.dispatch.jobs import STEPS, Source, with_estimates
 from jaxsched.dispatch.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Place, rollout
 from jaxsched.dispatch.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.runtime.devices import map_blocks, on_cpu, workers
+from jaxsched.runtime.native import COMPILER_OPTIONS
 
-STEPS = 1024
 SECTIONS = 32
 PLAIN_JOBS = 2**17  # up to here, the rounding of random gaps averages out without a residue
 LEDGER_ROWS = 2**23  # for each block
@@ -61,15 +60,16 @@ class Totals:
     outcomes: list[Outcome] = field(default_factory=list)  # [jobs, recorded streams] for each block
 
 
-_rollout = jax.jit(rollout, static_argnames=("act", "batched", "random_ties"), donate_argnames="carry")
+_rollout = jax.jit(
+    rollout,
+    static_argnames=("act", "batched", "random", "random_ties"),
+    donate_argnames="carry",
+    compiler_options=COMPILER_OPTIONS,
+)
 _drain_time = jax.jit(drain_time)
 _empty_tally = jax.jit(metrics.empty_tally, static_argnums=(0, 1))
 _initial_state = jax.jit(initial_state, static_argnames=("streams", "slots", "exact", "noisy", "tracked_jobs"))
-
-
-@partial(jax.jit, donate_argnames="tally")
-def _add_jobs(tally: metrics.Tally, jobs: Job, outcome: Outcome, start: Array, *rest: Array) -> metrics.Tally:
-    return metrics.add_jobs(tally, jobs, outcome, start + jnp.arange(len(jobs.gap)), *rest)
+_add_jobs = jax.jit(metrics.add_jobs, donate_argnames="tally")
 
 
 def power_of_two(least: float) -> int:
@@ -86,7 +86,7 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
         size = min(options.chunk, options.streams)
     else:
         cells = (options.width or fleet.machines) * fleet.most_slots
-        fits = min(max(power_of_two(1536 / cells), 16), 256) if on_cpu() else min(power_of_two(2**22 / cells), 2**15)
+        fits = min(max(power_of_two(1024 / cells), 64), 256) if on_cpu() else min(power_of_two(2**22 / cells), 2**15)
         size = min(fits, power_of_two(options.streams))
     if any(_tracks(policy, fleet) for policy in policies):
         check_number("jobs, with a queue limit or a policy that counts,", source.jobs, 1, MAX_TRACE_JOBS, whole=True)
@@ -94,7 +94,9 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
     return min(size, 2**31 // power_of_two(source.jobs + 1))  # a block's histogram counts in int32
 
 
-def _start(policy: Policy, source: Source, fleet: Fleet, machines: Machines, options: Options, size: int) -> tuple[State, Any]:
+def _start(
+    policy: Policy, source: Source, fleet: Fleet, machines: Machines, options: Options, size: int
+) -> tuple[State, Any]:
     state = _initial_state(
         machines,
         size,
@@ -111,11 +113,7 @@ def simulate(
 ) -> list[Totals]:
     """Run every policy on the same jobs."""
     for policy in policies:
-        if policy.machines not in (None, fleet.machines):
-            raise InputError(
-                f"{policy.name} is a network for exactly {policy.machines} machines and this fleet has "
-                f"{fleet.machines}; train it on this fleet, or use a scorer, which serves any size"
-            )
+        check_policy(policy, fleet)
     check_number("the number of jobs to record", options.recorded * source.jobs, 0, MAX_RECORDS, whole=True)
     size, sections = _block_size(policies, source, fleet, options), min(options.sections, options.streams)
     arrays = fleet.arrays(source.types, options.width)
@@ -152,6 +150,7 @@ def simulate(
                     jobs,
                     place,
                     batched=isinstance(policy, Batched),
+                    random=not isinstance(policy, Batched) or policy.random,
                     random_ties=options.random_ties,
                 )
                 counts = np.int32(source.jobs), section, np.int32(fleet.machines)
@@ -184,10 +183,10 @@ def simulate(
 
 
 def _collect(totals: Totals, first: int, tally: metrics.Tally, drain: Array, records: list[Outcome]) -> None:
-    sums = np.asarray(tally.sums, np.float64) + np.asarray(tally.residues, np.float64)
-    for column, values in zip(totals.sums.values(), [*sums, np.asarray(drain)], strict=True):
-        part = column[first : first + len(values)]
+    sums = {name: np.asarray(value, np.float64) + np.asarray(residue) for name, (value, residue) in tally.sums.items()}
+    for name, values in (sums | {"drain": np.asarray(drain)}).items():
+        part = totals.sums[name][first : first + len(values)]
         part[:] = values[: len(part)]
-    totals.histogram += np.asarray(tally.histogram).reshape(totals.histogram.shape)
+    totals.histogram += np.asarray(tally.histogram)[:-1].reshape(totals.histogram.shape)
     if records:
         totals.outcomes.append(jax.tree.map(lambda *chunks: np.concatenate(chunks), *records))

@@ -1,8 +1,9 @@
 """Recorded jobs, and streams resampled from them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ class Trace:
     deadline: np.ndarray | None
     skipped: int = 0  # rows left out for a missing or negative length
     notes: Sequence[str] = ()
+    origin: Mapping[str, Any] = field(default_factory=dict)  # the file, and how it was read and changed
 
     @classmethod
     def of(
@@ -74,6 +76,10 @@ class Trace:
     def has_deadline(self) -> bool:
         return self.deadline is not None
 
+    @property
+    def mean_length(self) -> float:
+        return float(self.length.mean())
+
     def demand(self) -> np.ndarray:
         work = np.bincount(self.type, self.length, len(self.types))
         return work / self.arrival[-1] if self.arrival[-1] else np.where(work > 0, np.inf, 0)
@@ -81,14 +87,15 @@ class Trace:
     def scaled(self, load: float) -> "Trace":
         """The same jobs, arriving `load` times as fast."""
         check_number("the load scale", load, 1e-6, 1e6)
-        return replace(self, arrival=self.arrival / load)
+        origin = {**self.origin, "load_scale": load * self.origin.get("load_scale", 1)}
+        return replace(self, arrival=self.arrival / load, origin=origin)
 
     def window(self, start: float = 0, end: float = np.inf) -> "Trace":
         """The jobs that arrive from `start` until before `end`, in seconds after the first."""
         first, last = np.searchsorted(self.arrival, [start, end])
         if first >= last:
             raise InputError(f"no job arrives from {start:g} s to {end:g} s; the trace spans {self.arrival[-1]:g} s")
-        return self.part(int(first), int(last))
+        return replace(self.part(int(first), int(last)), origin={**self.origin, "window": f"{start:g}:{end:g}"})
 
     def part(self, first: int, last: int) -> "Trace":
         """Jobs `first` until before `last`."""
@@ -108,9 +115,14 @@ class Trace:
         deadline = np.broadcast_to(np.float32(np.inf), self.jobs) if self.deadline is None else self.deadline
         return Job(gap.astype(np.float32), self.length.astype(np.float32), self.type, deadline)  # type: ignore[arg-type]
 
+    def looped(self, rows: np.ndarray) -> Job:
+        """The jobs in these rows of the trace repeated without end."""
+        rows = rows % self.jobs
+        return jax.tree.map(lambda column: column[rows], self.columns)
+
     def take(self, rows: np.ndarray, index: np.ndarray) -> Job:
         """The jobs in `rows` [steps, streams], to stand at the steps `index` of their streams."""
-        job = jax.tree.map(lambda column: column[rows % self.jobs], self.columns)
+        job = self.looped(rows)
         job.gap[(index == 0) | (index >= self.jobs)] = 0
         job.length[index >= self.jobs] = 0
         return job

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import MAX_JOBS, MAX_SECONDS, check_number
-from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.checks import MAX_JOBS, MAX_SECONDS, MAX_TRACE_JOBS, check_number
+from jaxsched.dispatch.jobs import STEPS, Job
+from jaxsched.dispatch.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.runtime import draws
 
@@ -65,33 +66,32 @@ class Rates(NamedTuple):
     burstiness: ArrayLike | None
 
 
-def draw_jobs(rates: Rates, lengths: str, seed: ArrayLike, streams: Array, steps: Array) -> Job:
-    """The jobs at these steps of these endless streams."""
-    rates = jax.tree.map(jnp.asarray, rates)
+@partial(jax.jit, static_argnames=("lengths", "steps"))
+def draw_endless(rates: Rates, lengths: str, seed: Array, streams: Array, start: Array, steps: int) -> Job:
+    """Jobs `start` to `start + steps` of streams that never end."""
+    index = start + jnp.arange(steps)
 
-    def bits(purpose: str, counter: Array = steps) -> Array:
+    def bits(purpose: str, counter: Array = index) -> Array:
         return draws.threefry(draws.purpose_key(seed, purpose), streams[None], counter[:, None])[0]
 
     gap = rates.mean_gap * draws.exponential(bits("gap"))
     if rates.burstiness is not None:
-        calm = bits("burst", steps // BURST_JOBS) >> 31 == 1
+        calm = bits("burst", index // BURST_JOBS) >> 31 == 1
         gap = gap * jnp.where(calm, rates.burstiness, 1) * (2 / (1 + rates.burstiness))
     chance = draws.uniform(bits("type"))
     job_type = jnp.zeros(gap.shape, jnp.int32)
     for threshold in jnp.asarray(rates.thresholds):
         job_type += (chance >= threshold).astype(jnp.int32)
     length = rates.mean_length * LENGTHS[lengths].draw(bits("length"), jnp.asarray(rates.cv))
-    return Job(gap, length, job_type, jnp.full((len(steps), 1), rates.deadline))
+    return Job(gap, length, job_type, jnp.full((steps, 1), rates.deadline))
 
 
 @partial(jax.jit, static_argnames=("lengths", "steps"))
 def _draw_chunk(rates: Rates, lengths: str, seed: Array, streams: Array, start: Array, steps: int, jobs: Array) -> Job:
     index = start + jnp.arange(steps)
-    job = draw_jobs(rates, lengths, seed, streams, index)
+    job = draw_endless(rates, lengths, seed, streams, start, steps)
     real = (index < jobs)[:, None]
-    return job._replace(
-        gap=jnp.where(real & (index > 0)[:, None], job.gap, 0), length=jnp.where(real, job.length, 0)
-    )
+    return job._replace(gap=jnp.where(real & (index > 0)[:, None], job.gap, 0), length=jnp.where(real, job.length, 0))
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,18 @@ class Workload:
 
     def demand(self) -> np.ndarray:
         return self.rate * self.mean_length * self._shares()
+
+    def scaled(self, load: float) -> "Workload":
+        """The same jobs, arriving `load` times as fast."""
+        return replace(self, rate=self.rate * load)
+
+    def trace(self, seed: int = 0, stream: int = 0) -> Trace:
+        """The jobs of one of the streams that `compare` runs with this seed."""
+        check_number("the number of jobs in a trace", self.jobs, 1, MAX_TRACE_JOBS, whole=True)
+        streams = np.array([stream], np.int32)
+        chunks = [self.draw(seed, streams, start, STEPS) for start in range(0, self.jobs, STEPS)]
+        job = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.jobs, 0], *chunks)
+        return Trace.of(job.gap.cumsum(dtype=np.float64), job.length, job.type, self.deadline, types=self.types)
 
     def rates(self) -> Rates:
         return Rates(

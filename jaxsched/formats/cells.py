@@ -1,6 +1,6 @@
 """One column of a user's table, read as numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,9 @@ class Column:
         return InputError(
             f"{self.path}, row {self.rows[first]}: {self.name} {str(self.values.iloc[first])[:60]!r} {why}"
         )
+
+    def where(self, keep: np.ndarray) -> "Column":
+        return self if keep.all() else replace(self, values=self.values[keep], rows=self.rows[keep])
 
     def text(self) -> pd.Series:
         """The cells as text, with the empty string for a null."""

@@ -82,6 +82,11 @@ class Table:
         return Column(self.path, self.names[index], self.cells[index], self.rows, self.separator)
 
 
+def check_rows(path: Path, rows: int, limit: int | None) -> None:
+    if limit is not None and rows > limit:
+        raise InputError(f"{path} has more than {limit:,} rows, the limit; use a part of it")
+
+
 def _filled(row: list[str]) -> int:
     return 0 if row and row[0].startswith("#") else sum(bool(cell.strip()) for cell in row)
 
@@ -110,7 +115,9 @@ def _layout(lines: list[str], known: set[str]) -> tuple[str, int, int, list[str]
     return best[1]
 
 
-def read_table(path: str | Path, known: Collection[str] = (), *, only_known: bool = False) -> Table:
+def read_table(
+    path: str | Path, known: Collection[str] = (), *, only_known: bool = False, max_rows: int | None = None
+) -> Table:
     """Read comma-, semicolon-, tab- or bar-separated text that has a header.
 
     The header is the early row with the most of the `known` column names or, failing that, the first row as wide as
@@ -140,7 +147,7 @@ def read_table(path: str | Path, known: Collection[str] = (), *, only_known: boo
     with reading(path), pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else None) as stream:
         try:
             # The header is read as a row, so that a file with nothing under it is no special case.
-            body = pyarrow.csv.read_csv(
+            batches = pyarrow.csv.open_csv(
                 stream,
                 pyarrow.csv.ReadOptions(use_threads=False, skip_rows=header_line - 1, column_names=labels),
                 pyarrow.csv.ParseOptions(
@@ -153,12 +160,18 @@ def read_table(path: str | Path, known: Collection[str] = (), *, only_known: boo
                     column_types=dict.fromkeys(labels, pa.string()), include_columns=[labels[i] for i in wanted]
                 ),
             )
+            read, count = [], -1
+            for batch in batches:
+                read.append(batch)
+                count += len(batch)
+                check_rows(path, count, max_rows)
+            body = pa.Table.from_batches(read, batches.schema)
         except pa.ArrowInvalid as error:
             cause = f"{ragged[0]}; mend that row" if ragged else f"not a table in UTF-8 text ({error})"
             raise InputError(f"{path}: {cause}") from error
     rows = np.delete(np.arange(body.num_rows + len(dropped)), np.array(dropped, int) - header_row) + header_row
     cells = {i: pd.Series(pd.arrays.ArrowExtensionArray(body[labels[i]])).str.strip() for i in wanted}
-    del body
+    del body, read
     blank, repeated = np.ones(len(rows), bool), np.ones(len(rows), bool)
     for i, column in cells.items():
         blank &= (column == "").to_numpy(bool)

@@ -40,9 +40,17 @@ def to_key(words: Words) -> Array:
 
 
 def key_bits(key: Array) -> Words:
-    """Two random words from each typed key."""
+    """The two words of each key. They are random bits if the key was derived: split, folded or from `threefry`."""
     data = jax.random.key_data(key)
-    return threefry((data[..., 0], data[..., 1]), 0, 0)
+    return data[..., 0], data[..., 1]
+
+
+def spread_bits(bits: Array, index: Array) -> Array:
+    """A word for each `index` [n, ...] from one random word [...], by MurmurHash3's cheap finalizer."""
+    word = bits[None] + index.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
 
 
 def uniform(bits: Array) -> Array:

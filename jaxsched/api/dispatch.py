@@ -1,0 +1,25 @@
+from jaxsched.dispatch.fleet import Fleet, Group
+from jaxsched.dispatch.policy import Observation, Policy
+from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.workload import Workload
+from jaxsched.formats.fleets import read_fleet
+from jaxsched.formats.policies import POLICIES
+from jaxsched.formats.traces import read_trace
+from jaxsched.report.comparison import compare
+from jaxsched.report.learning import train_dispatch
+from jaxsched.report.sizing import size
+
+__all__ = [
+    "POLICIES",
+    "Fleet",
+    "Group",
+    "Observation",
+    "Policy",
+    "Trace",
+    "Workload",
+    "compare",
+    "read_fleet",
+    "read_trace",
+    "size",
+    "train_dispatch",
+]

@@ -1,0 +1,57 @@
+"""`jaxsched compare`."""
+
+from typing import Annotated
+
+import typer
+
+from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, set_up_jax, show
+from jaxsched.cli.workload import Out, Policies, RandomTies, Streams, WorkloadFlags, option, with_workload_flags
+from jaxsched.errors import InputError
+from jaxsched.runtime.files import output_folder
+
+
+@with_workload_flags
+def compare(
+    flags: WorkloadFlags,
+    policy: Policies = None,
+    streams: Streams = None,
+    seed: Seed = 0,
+    random_ties: RandomTies = False,
+    resamples: Annotated[int, option("Trace: get intervals from this many block-resampled copies.", "N")] = 0,
+    by_type: Annotated[bool, typer.Option("--by-type", help="Also show each job type's results.")] = False,
+    chunk: Annotated[int | None, option("Streams to run at once; it changes speed and memory only.", "N")] = None,
+    out: Out = None,
+    records: Annotated[bool, typer.Option("--records", help="With --out, also write every job's outcome.")] = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Compare dispatch policies on the same jobs."""
+    if records and not out:
+        raise InputError("--records writes jobs.csv, so it needs --out DIR")
+    if out:
+        output_folder(out, overwrite)
+    set_up_jax()
+    from jaxsched.report import comparison, text
+
+    source, fleet = flags.setting()
+    with progress("Simulating") as report:
+        result = comparison.compare(
+            policy or None,
+            source,
+            fleet,
+            streams=streams,
+            seed=seed,
+            random_ties=random_ties,
+            estimate_error=flags.estimate_error,
+            resamples=resamples,
+            records=records,
+            breakdown=bool(out or by_type),
+            chunk=chunk,
+            progress=report,
+        )
+    show(result, json, **({"by_type": result.table("by_type").to_dict("records")} if by_type else {}))
+    if by_type and not json:
+        print(f"\n{text.type_grid(result)}")
+    if out:
+        result.save(out, overwrite=overwrite)
+        note(f"Wrote {out / 'report.html'} and the tables beside it.")

@@ -1,0 +1,99 @@
+"""`jaxsched train dispatch`."""
+
+import json as json_text
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+from jaxsched.cli.common import Json, Overwrite, Resume, Seed, note, progress, set_up_jax, show
+from jaxsched.cli.workload import Streams, WorkloadFlags, option, pairs, with_workload_flags
+from jaxsched.errors import InputError
+
+BEST_RULES = 3
+
+
+def _value(text: str) -> Any:
+    """A number, true or false where the text is one, and otherwise the text."""
+    for read in (int, float, json_text.loads):
+        try:
+            return read(text.lower())
+        except ValueError:
+            continue
+    return text
+
+
+@with_workload_flags
+def train_dispatch(
+    flags: WorkloadFlags,
+    agent: Annotated[str, option("What to train.", "dqn|dueling|airl|scorer")],
+    out: Annotated[Path, option("The run folder.", "DIR")],
+    seeds: Annotated[int, option("Train this many seeds, from --seed on.", "N")] = 1,
+    seed: Seed = 0,
+    preset: Annotated[str, option("Tuned, or as the AIRL paper prints it.", "default|paper")] = "default",
+    epochs: Annotated[int | None, option("Epochs to train; each ends with a checkpoint.", "N")] = None,
+    price: Annotated[float | None, option("Scorer: the success rate worth a doubled mean response.", "X")] = None,
+    set: Annotated[list[str] | None, option("Change a hyperparameter; repeat it.", "NAME=VALUE")] = None,
+    grid: Annotated[list[str] | None, option("Train every combination; repeat it.", "NAME=A,B")] = None,
+    director: Annotated[str, option("AIRL: the policy that its expert imitates. Default: suitable.", "P")] = "suitable",
+    train_share: Annotated[float, option("Trace: the earlier share to train on. Default: 0.7.", "X")] = 0.7,
+    streams: Streams = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Train a dispatch policy, then compare it with the best rules on unseen jobs."""
+    changes = {name: _value(text) for name, text in pairs("--set", set or [], "NAME=VALUE").items()}
+    changes |= {name: value for name, value in (("epochs", epochs), ("price", price)) if value is not None}
+    points = {
+        name: list(map(_value, text.split(","))) for name, text in pairs("--grid", grid or [], "NAME=A,B").items()
+    }
+    set_up_jax()
+    from jaxsched.dispatch.trace import Trace
+    from jaxsched.formats.policies import FIXED
+    from jaxsched.formats.tables import write_csv
+    from jaxsched.report import learning
+    from jaxsched.report.comparison import compare, run_options
+    from jaxsched.report.summary import best_first
+
+    seen, fleet = flags.setting()
+    unseen = seen
+    run_options(seen, streams)  # a bad --streams is refused before the training, not after it
+    if isinstance(seen, Trace):
+        cut = int(train_share * seen.jobs) if 0 < train_share < 1 else 0
+        if not 0 < cut < seen.jobs:
+            raise InputError(f"--train-share {train_share:g} must leave some of the {seen.jobs:,} jobs on each side")
+        note(f"Training on the first {cut:,} jobs, and scoring on the last {seen.jobs - cut:,}.")
+        seen, unseen = seen.part(0, cut), seen.part(cut, seen.jobs)
+    elif flags.jobs is not None and agent != "scorer":
+        changes = {"epoch_steps": flags.jobs} | changes
+    with progress("Training") as report:
+        training = learning.train_dispatch(
+            agent,
+            seen,
+            fleet,
+            seeds=seeds,
+            seed=seed,
+            preset=preset,
+            hyperparameters=changes,
+            grid=points,
+            director=director,
+            estimate_error=flags.estimate_error,
+            out=out,
+            resume=resume,
+            overwrite=overwrite,
+            progress=report,
+        )
+    same: dict[str, Any] = {
+        "streams": streams,
+        "seed": seed,
+        "estimate_error": flags.estimate_error,
+        "breakdown": False,
+    }
+    with progress("Scoring") as report:
+        with warnings.catch_warnings(action="ignore"):
+            rules = best_first(compare(list(FIXED), unseen, fleet, progress=report, **same).rows)
+        rivals = dict.fromkeys([*(row["policy"] for row in rules[:BEST_RULES]), "earliest-finish"])
+        result = compare([training, *rivals], unseen, fleet, progress=report, **same)
+    write_csv(out / "comparison.csv", result.table())
+    show(result, json)
+    note(f"Wrote {out}; use it with: jaxsched compare --policy {out}")

@@ -1,0 +1,165 @@
+"""The workload flags that `compare`, `size` and `train dispatch` share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxsched.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxsched.dispatch.fleet import Fleet
+    from jaxsched.dispatch.trace import Trace
+    from jaxsched.dispatch.workload import Workload
+
+GENERATED_ONLY = ("rate", "io_share", "mix", "jobs", "lengths", "mean_length", "length_cv", "burstiness")
+TRACE_ONLY = ("column", "time_unit", "date_format", "window")
+
+
+def option(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, show_default=False)
+
+
+Policies = Annotated[
+    list[str] | None, option("A built-in name, a run folder or FILE.py:NAME; repeat it. Default: all built-in.", "P")
+]
+Streams = Annotated[int | None, option("Independent streams of jobs. Default: 64, or 1 of a trace.", "N")]
+RandomTies = Annotated[bool, typer.Option("--random-ties", help="Break ties at random, not by lowest index.")]
+Out = Annotated[Path | None, option("Write CSV tables, settings, plots and an HTML report here.", "DIR")]
+
+
+def pairs(flag: str, items: list[str], form: str) -> dict[str, str]:
+    """`NAME=VALUE` items as a dict."""
+    split = [item.partition("=") for item in items]
+    for item, (name, _, value) in zip(items, split, strict=True):
+        if not name.strip() or not value.strip():
+            raise InputError(f"{flag} {item!r} is not of the form {form}")
+    return {name.strip(): value.strip() for name, _, value in split}
+
+
+def number(flag: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {text!r} is not a number") from error
+
+
+@dataclass(frozen=True)
+class WorkloadFlags:
+    trace: Annotated[
+        Path | None, typer.Argument(help="A CSV, TSV, JSON Lines, Parquet or SWF log. Without it, jobs are generated.")
+    ] = None
+    fleet: Annotated[
+        str | None, option("8, io=5,compute=5 (the default) or FILE.toml. With a trace: machines for 70% load.", "SPEC")
+    ] = None
+    machines: Annotated[int | None, option("Resize the fleet to this many machines, in proportion.", "N")] = None
+    slots: Annotated[int | None, option("Jobs that each machine runs at once.", "N")] = None
+    queue_limit: Annotated[int | None, option("Jobs that may wait at a machine; more are rejected.", "N")] = None
+    timeout: Annotated[float | None, option("A job leaves when it has waited this long.", "SECONDS")] = None
+    deadline: Annotated[float | None, option("A job succeeds within this. Default: 0.25 if generated.", "SECONDS")] = (
+        None
+    )
+    speed: Annotated[float, option("Execution time is length / X, for tokens or instructions.", "X")] = 1.0
+    load_scale: Annotated[float, option("Make jobs arrive X times as fast.", "X")] = 1.0
+    estimate_error: Annotated[float, option("Log deviation of the lengths that policies are told.", "SIGMA")] = 0.0
+    rate: Annotated[float | None, option("Generated: jobs a second. Default: 25.", "X")] = None
+    io_share: Annotated[float | None, option("Generated: the share of io jobs. Default: 0.5.", "X")] = None
+    mix: Annotated[str | None, option("Generated: any job types and their shares.", "a=0.2,b=0.8")] = None
+    jobs: Annotated[int | None, option("Generated: jobs in a stream. Default: 8000.", "N")] = None
+    lengths: Annotated[str | None, option("Generated: normal (default), exponential, lognormal, pareto.", "NAME")] = (
+        None
+    )
+    mean_length: Annotated[float | None, option("Generated: the mean length. Default: 0.2.", "SECONDS")] = None
+    length_cv: Annotated[float | None, option("Generated: the lengths' deviation over their mean.", "X")] = None
+    burstiness: Annotated[float | None, option("Generated: the rate in bursts over that in lulls.", "X")] = None
+    column: Annotated[
+        list[str] | None, option("Trace: the column for arrival, length, type or deadline.", "ROLE=NAME")
+    ] = None
+    time_unit: Annotated[str | None, option("Trace: of numeric arrivals.", "s|ms|us|ns|days")] = None
+    date_format: Annotated[str | None, option("Trace: a strptime format, for ambiguous dates.", "FORMAT")] = None
+    window: Annotated[str | None, option("Trace: only these seconds after the first arrival.", "START:END")] = None
+
+    def _refuse(self, names: tuple[str, ...], why: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')} {why}")
+
+    def _generated(self) -> "Workload":
+        from jaxsched.dispatch.checks import check_number
+        from jaxsched.dispatch.workload import Workload
+
+        self._refuse(TRACE_ONLY, "needs a trace")
+        check_number("--speed", self.speed, 1e-12, 1e18)
+        check_number("--load-scale", self.load_scale, 1e-6, 1e6)
+        given = {name: value for name in (*GENERATED_ONLY, "deadline") if (value := getattr(self, name)) is not None}
+        if self.mix is not None:
+            self._refuse(("io_share",), "and --mix both give the job types; pass one")
+            shares = pairs("--mix", self.mix.split(","), "TYPE=SHARE")
+            given["mix"] = {name: number("--mix", share) for name, share in shares.items()}
+        elif (share := given.pop("io_share", None)) is not None:
+            check_number("--io-share", share, 0, 1)
+            given["mix"] = {"io": share, "compute": 1 - share}
+        given["mean_length"] = given.get("mean_length", Workload.mean_length) / self.speed
+        return Workload(**given).scaled(self.load_scale)
+
+    def source(self) -> "Workload | Trace":
+        if self.trace is None:
+            return self._generated()
+        from jaxsched.formats.traces import read_trace
+
+        self._refuse(GENERATED_ONLY, "is for generated jobs; for a trace see --load-scale, --window and --speed")
+        trace = read_trace(
+            self.trace,
+            pairs("--column", self.column or [], "ROLE=NAME"),
+            time_unit=self.time_unit,
+            date_format=self.date_format,
+            speed=self.speed,
+            deadline=self.deadline,
+        )
+        if self.window is not None:
+            if self.window.count(":") != 1:
+                raise InputError(f"--window {self.window!r} is not START:END in seconds, such as 3600:7200 or :600")
+            start, end = self.window.split(":")
+            trace = trace.window(number("--window", start or "0"), number("--window", end or "inf"))
+        return trace.scaled(self.load_scale)
+
+    def given_fleet(self) -> "Fleet":
+        """The fleet that the flags describe: one machine, if its size is left to a trace."""
+        from jaxsched.dispatch.fleet import Fleet
+        from jaxsched.formats.fleets import read_fleet
+
+        default = Fleet.of(io=5, compute=5) if self.trace is None else Fleet.of(1)
+        fleet = default if self.fleet is None else read_fleet(self.fleet)
+        if self.slots is not None:
+            fleet = replace(fleet, groups=[replace(group, slots=self.slots) for group in fleet.groups])
+        limits = {name: value for name in ("queue_limit", "timeout") if (value := getattr(self, name)) is not None}
+        fleet = replace(fleet, **limits)
+        return fleet if self.machines is None else fleet.resized(self.machines)
+
+    def setting(self) -> tuple["Workload | Trace", "Fleet"]:
+        from jaxsched.dispatch.load import sized_for
+        from jaxsched.dispatch.trace import Trace
+
+        fleet, source = self.given_fleet(), self.source()
+        if isinstance(source, Trace) and self.fleet is None and self.machines is None:
+            return sized_for(source, fleet)
+        return source, fleet
+
+
+def with_workload_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Offer the fields of `WorkloadFlags` as flags, in place of the command's first parameter."""
+    shared = inspect.signature(WorkloadFlags).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @wraps(command)
+    def with_flags(**values: Any) -> None:
+        command(WorkloadFlags(**{name: values.pop(name) for name in shared}), **values)
+
+    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*own, *shared.values())]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {one.name: one.annotation for one in parameters}
+    return with_flags

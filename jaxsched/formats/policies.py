@@ -1,0 +1,78 @@
+"""Finding a policy by what users call it: a built-in name, a run folder, or `file.py:name`."""
+
+import runpy
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Array
+
+from jaxsched.dispatch.balancers import BALANCERS
+from jaxsched.dispatch.policy import Observation, Policy
+from jaxsched.dispatch.rules import RULES
+from jaxsched.errors import InputError
+
+FIXED = {policy.name: policy for policy in RULES + BALANCERS}
+POLICIES = (*FIXED, "scorer")
+
+
+@runtime_checkable
+class Trained(Protocol):
+    @property
+    def policies(self) -> list[Policy]: ...
+
+
+PolicyLike = str | Path | Policy | Trained | Callable[[Observation], Array]
+
+
+def _from_function(choose: Callable[[Observation], Array]) -> Policy:
+    def act(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+        return None, choose(observation)
+
+    return Policy(act, name=getattr(choose, "__name__", "policy"))
+
+
+def _from_file(path: str, name: str) -> Policy:
+    if not Path(path).is_file():
+        raise InputError(f"{path} does not exist; a policy of your own is FILE.py:NAME")
+    try:
+        names: dict[str, Any] = runpy.run_path(path)
+    except Exception as error:
+        raise InputError(f"{path} failed to run: {type(error).__name__}: {error}") from error
+    found = names.get(name)
+    if not isinstance(found, Policy) and not callable(found):
+        raise InputError(
+            f"{path} has no policy called {name!r}; define a jaxsched.Policy, or a function of the observation"
+        )
+    return replace(found if isinstance(found, Policy) else _from_function(found), name=name)
+
+
+def load_policies(policy: PolicyLike) -> list[Policy]:
+    """The policy that this stands for, or one for each grid point and seed of a run."""
+    if isinstance(policy, Policy):
+        return [policy]
+    if isinstance(policy, Trained):
+        if not policy.policies:
+            raise InputError("every seed's loss turned NaN, so there is no policy; train with a lower learning_rate")
+        return policy.policies
+    if callable(policy):
+        return [_from_function(policy)]
+    if isinstance(policy, str):
+        if policy in FIXED:
+            return [FIXED[policy]]
+        # Flax and Optax are imported only for a network: they would add a second to every command.
+        if policy == "scorer":
+            from jaxsched.learn.scorer import scorer
+
+            return [scorer()]
+        path, _, name = policy.rpartition(":")
+        if path.endswith(".py"):
+            return [_from_file(path, name)]
+    if Path(policy).is_dir():
+        from jaxsched.learn.training import load_run
+
+        return load_policies(load_run(policy))
+    raise InputError(
+        f"unknown policy {str(policy)!r}; choose from {', '.join(POLICIES)}, a run folder, or FILE.py:NAME"
+    )

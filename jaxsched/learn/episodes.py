@@ -1,0 +1,30 @@
+"""The jobs that learners train on. None of them is in a stream that `compare` scores."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsched.dispatch.checks import MAX_STREAMS
+from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.jobs import Job, with_estimates
+from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.workload import Workload, draw_endless
+
+
+class Setting(NamedTuple):
+    source: Workload | Trace
+    fleet: Fleet
+    estimate_error: float = 0.0
+
+
+def episode(setting: Setting, seed: int, numbers: np.ndarray, steps: int) -> Job:
+    """Jobs [steps, numbers] of these training streams, whose numbers may be negative. A trace loops from a random job."""
+    source, streams = setting.source, (numbers + 2 * MAX_STREAMS).astype(np.int32)
+    if isinstance(source, Trace):
+        places = np.array([np.random.default_rng([seed, stream]).integers(source.jobs) for stream in streams])
+        jobs = source.looped(places[None] + np.arange(steps)[:, None])
+    else:
+        jobs = draw_endless(source.rates(), source.lengths, np.uint32(seed), streams, np.int32(0), steps)
+    if setting.estimate_error:
+        jobs = with_estimates(jobs, np.float32(setting.estimate_error), np.uint32(seed), streams, np.int32(0))
+    return jobs

@@ -1,0 +1,159 @@
+"""The scorer: one small network rates each machine, so the same weights serve any fleet.
+
+Every feature is a ratio of times, a share or a flag, and none names a type. A machine's cost is how much later the job
+would finish there than on the best one, plus the network's output. So zero weights are `earliest-finish`, and since
+the output is bounded no queue can run away.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsched.dispatch.dynamics import ROUNDING
+from jaxsched.dispatch.policy import Batched, Observation
+from jaxsched.runtime.runs import load_arrays
+
+SHIPPED = Path(__file__).with_name("scorer.safetensors")
+HIDDEN, MACHINE_FEATURES, FLEET_FEATURES = 12, 11, 11
+RECENT_JOBS = 200
+TINY = 1e-20
+
+
+class Recent(NamedTuple):
+    """Moving averages over the last arrivals."""
+
+    jobs: Array
+    gap: Array
+    work: Array  # execution time on the best machine
+    spread: Array  # the mean distance of `work` from its average
+    demand: Array  # [machines] work for each slot, were jobs shared evenly among the slots that match them
+
+
+def no_arrivals(params: Any, machines: int) -> Recent:
+    return Recent(*jnp.zeros(4), jnp.zeros(machines))
+
+
+def _share(part: Array, rest: Array) -> Array:
+    """part / (part + rest), stretched to run from -1 to 1."""
+    return (part - rest) / (part + rest + TINY)
+
+
+def _sign(flag: Array) -> Array:
+    return jnp.where(flag, 1.0, -1.0)
+
+
+def _count(flags: Array) -> Array:
+    return jnp.where(flags, 1.0, 0.0).sum(axis=0)
+
+
+def remember(recent: Recent, seen: Observation) -> Recent:
+    jobs = jnp.minimum(recent.jobs + 1, RECENT_JOBS)
+    work = seen.execution.min(axis=0)
+    matching_slots = jnp.where(seen.match, seen.slots.astype(jnp.float32), 0).sum(axis=0)
+    demand = jnp.where(seen.match, seen.execution / matching_slots[None], 0)
+    mean_work = recent.work + (work - recent.work) / jobs
+    return Recent(
+        jobs,
+        recent.gap + (seen.gap - recent.gap) / jobs,
+        mean_work,
+        recent.spread + (jnp.abs(work - mean_work) - recent.spread) / jobs,
+        recent.demand + (demand - recent.demand) / jobs[None],
+    )
+
+
+def features(recent: Recent, seen: Observation) -> tuple[list[Array], list[Array], Array, Array]:
+    """Features of each machine and of the fleet, each machine's delay in typical jobs, and which may be chosen."""
+    real, wait, response = seen.slots > 0, seen.wait, seen.response
+    machines, unit = seen.machines.astype(jnp.float32), recent.work + TINY
+    deadline = jnp.minimum(seen.deadline, 1e30)
+    idle, in_time = real & (wait == 0), real & (response <= deadline[None] * ROUNDING)
+    quickest, soonest = seen.execution.min(axis=0), response.min(axis=0)
+    can_succeed = soonest <= deadline * ROUNDING
+
+    # A machine's peers are those that, like it, do or do not match the job.
+    def among_peers(matching: Array, others: Array) -> Array:
+        return jnp.where(seen.match, matching[None], others[None])
+
+    idle_matching, idle_others = _count(idle & seen.match), _count(idle & ~seen.match)
+    least_wait = among_peers(*(jnp.where(side, wait, 1e30).min(axis=0) for side in (seen.match, ~seen.match)))
+    most_wait = among_peers(*(jnp.where(side & real, wait, 0).max(axis=0) for side in (seen.match, ~seen.match)))
+    typical = jnp.broadcast_to(unit[None], wait.shape)
+    of_machines = [
+        _share(response - soonest[None], typical),
+        _share(wait, typical),
+        _share(seen.execution - quickest[None], typical),
+        _share(wait, deadline[None]),
+        _share(response, deadline[None]),
+        _sign(wait == 0),
+        _sign(seen.match),
+        _sign(wait <= least_wait),
+        _sign(wait >= most_wait),
+        _share(among_peers(idle_matching, idle_others), jnp.ones_like(wait)),
+        _share(recent.demand, recent.gap[None]),
+    ]
+    of_fleet = [
+        _sign(can_succeed),
+        _share(quickest, deadline),
+        _share(quickest, unit),
+        _share(unit, deadline),
+        _share(recent.spread, unit / 2),
+        _share(recent.demand.sum(axis=0), recent.gap * machines),
+        _share(jnp.where(real, wait, 0).sum(axis=0), unit * machines),
+        _share(wait.min(axis=0), deadline),
+        _share(idle_matching, jnp.ones_like(unit)),
+        _share(idle_others, jnp.ones_like(unit)),
+        _share(machines, jnp.full_like(unit, 10)),
+    ]
+    # A job that can be on time always is. The choice is which machine it takes, and where a late job goes.
+    return of_machines, of_fleet, (response - soonest[None]) / typical, in_time | (real & ~can_succeed[None])
+
+
+class ScoreNetwork(nn.Module):
+    """One hidden layer. Weights have a last axis of `variants`: 1, or a set of weights for each stream."""
+
+    variants: int = 1
+
+    @nn.compact
+    def __call__(self, of_machines: list[Array], of_fleet: list[Array]) -> Array:
+        spread = nn.initializers.normal(0.3)
+        machine = self.param("machine", spread, (MACHINE_FEATURES, HIDDEN, self.variants))
+        fleet = self.param("fleet", spread, (FLEET_FEATURES, HIDDEN, self.variants))
+        bias = self.param("bias", nn.initializers.zeros, (HIDDEN, self.variants))
+        output = self.param("output", nn.initializers.zeros, (HIDDEN, self.variants))
+        shared = bias + (fleet * jnp.stack(of_fleet)[:, None]).sum(axis=0)
+        # Written out, the layer fuses with its features into one loop; as a matrix product it is too small to pay.
+        score = jnp.zeros_like(of_machines[0])
+        for unit in range(HIDDEN):
+            total = shared[unit][None]
+            for index, feature in enumerate(of_machines):
+                total = total + machine[index, unit][None] * feature
+            score = score + output[unit][None] * jnp.where(total > 0, total, 0)
+        return score
+
+
+def first_weights(key: Array) -> Any:
+    return ScoreNetwork().init(key, [jnp.zeros((1, 1))] * MACHINE_FEATURES, [jnp.zeros(1)] * FLEET_FEATURES)["params"]
+
+
+def act(weights: Any, recent: Recent, seen: Observation, key: Array) -> tuple[Recent, Array]:
+    recent = remember(recent, seen)
+    of_machines, of_fleet, delay, allowed = features(recent, seen)
+    score = ScoreNetwork(weights["bias"].shape[-1]).apply({"params": weights}, of_machines, of_fleet)
+    # Without a deadline there is nothing to trade response time for.
+    cost = jnp.where((seen.deadline < jnp.inf)[None], delay + score, seen.response)
+    return recent, seen.lowest(jnp.where(allowed, cost, jnp.inf))
+
+
+def weight_shapes() -> dict[str, Any]:
+    return jax.eval_shape(first_weights, jax.random.key(0))
+
+
+def scorer(weights: Any = None, name: str = "scorer") -> Batched:
+    """The policy with these weights, or with the shipped ones."""
+    if weights is None:  # the file is a run folder's, of one seed
+        weights = {name: load_arrays(SHIPPED)[f"weights/{name}"][0] for name in ("bias", "fleet", "machine", "output")}
+    return Batched(act, no_arrivals, weights, name, sees="backlogs, lengths, deadlines")

@@ -1,0 +1,98 @@
+"""One stream, job by job: its records, and its results by job type and over time."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxsched.dispatch.dynamics import COMPLETED, STATUS, Outcome
+from jaxsched.dispatch.simulate import Totals
+from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.workload import Workload
+
+PERIODS = 60
+
+
+def stream_of(source: Workload | Trace, seed: int, stream: int) -> Trace:
+    """The jobs that `compare` runs in this stream."""
+    return source if isinstance(source, Trace) else source.trace(seed, stream)
+
+
+def outcome_of(totals: Totals, stream: int) -> Outcome:
+    block, column = divmod(stream, totals.outcomes[0].wait.shape[1])
+    return jax.tree.map(lambda field: field[:, column], totals.outcomes[block])
+
+
+class Served(NamedTuple):
+    jobs: Trace
+    outcome: Outcome
+
+    @property
+    def completed(self) -> np.ndarray:
+        status = self.outcome.status
+        return np.ones(self.jobs.jobs, bool) if status is None else np.asarray(status == COMPLETED)
+
+    @property
+    def succeeded(self) -> np.ndarray:
+        return np.asarray(self.outcome.succeeded(self.jobs.columns.deadline))
+
+    def records(self) -> pd.DataFrame:
+        jobs, outcome = self
+        status = np.zeros(jobs.jobs, int) if outcome.status is None else outcome.status
+        return pd.DataFrame(
+            {
+                "job": np.arange(jobs.jobs),
+                "arrival": jobs.arrival,
+                "type": pd.Categorical.from_codes(jobs.type, list(jobs.types)),
+                "length": jobs.length,
+                "deadline": np.nan if jobs.deadline is None else jobs.deadline,
+                "machine": outcome.machine,
+                "status": pd.Categorical.from_codes(status, STATUS),
+                "wait": outcome.wait,
+                "execution": outcome.execution,
+                "response": np.where(self.completed, outcome.response, np.nan),
+                "success": self.succeeded if jobs.has_deadline else np.nan,
+            }
+        )
+
+    def _grouped(self, group: np.ndarray, count: int) -> pd.DataFrame:
+        jobs, completed = np.bincount(group, minlength=count), self.completed
+        done = np.bincount(group[completed], minlength=count)
+        order = np.argsort(group[completed].astype(np.uint16), kind="stable")
+        parts = np.split(np.asarray(self.outcome.response)[completed][order], done.cumsum()[:-1])
+        successes = np.bincount(group[self.succeeded], minlength=count) if self.jobs.has_deadline else np.nan
+        return pd.DataFrame(
+            {
+                "jobs": jobs,
+                "lost": jobs - done,
+                "success_rate": successes / np.where(jobs > 0, jobs, np.nan),
+                "mean_response": [part.mean(dtype=np.float64) if part.size else np.nan for part in parts],
+                "p99_response": [np.quantile(p, 0.99, method="inverted_cdf") if p.size else np.nan for p in parts],
+            }
+        )
+
+    def by_type(self) -> pd.DataFrame:
+        table = self._grouped(self.jobs.type, len(self.jobs.types))
+        table.insert(0, "type", list(self.jobs.types))
+        return table[table["jobs"] > 0]
+
+    def over_time(self, capacity: float) -> pd.DataFrame:
+        """Jobs count in the period of their arrival. `backlog` is the mean number of jobs waiting in a period."""
+        arrival = self.jobs.arrival
+        count = min(PERIODS, max(self.jobs.jobs // 10, 1))
+        edges = np.linspace(0, arrival[-1] or 1.0, count + 1)
+        period = np.clip(np.searchsorted(edges, arrival, side="right") - 1, 0, count - 1).astype(np.int32)
+        table = self._grouped(period, count)
+        table.insert(0, "start", edges[:-1])
+        table["load"] = np.bincount(period, self.jobs.length, count) / (edges[1] * capacity)
+        waited = _time_since(arrival, edges) - _time_since(arrival + self.outcome.wait, edges)
+        table["backlog"] = np.maximum(np.diff(waited), 0) / edges[1]
+        return table
+
+
+def _time_since(events: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """At each moment, the summed time since all earlier events."""
+    after = np.searchsorted(moments, events)
+    number, total = (np.bincount(after, weights, len(moments) + 1)[:-1].cumsum() for weights in (None, events))
+    return number * moments - total

@@ -1,0 +1,71 @@
+"""From a run's totals to the figures of a table: values, 95% intervals and paired differences."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsched.dispatch.dynamics import COMPLETED
+from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.jobs import Source
+from jaxsched.dispatch.metrics import quantile
+from jaxsched.dispatch.simulate import Totals
+
+QUANTILES = {"p50_response": 0.5, "p95_response": 0.95, "p99_response": 0.99}
+METRICS = ("success_rate", "mean_response", *QUANTILES, "utilization")
+COUNTS = ("completed", "rejected", "timed_out")
+
+
+class Figures(NamedTuple):
+    values: dict[str, float]  # over all streams
+    samples: dict[str, np.ndarray]  # for each stream or, for quantiles, each section of the streams
+
+
+def response_quantile(totals: Totals, share: float) -> float:
+    """Over the completed jobs of all streams; exact when there is one stream and it was recorded."""
+    if totals.outcomes and len(totals.sums["work"]) == 1:
+        (outcome,) = totals.outcomes
+        response = outcome.response if outcome.status is None else outcome.response[outcome.status == COMPLETED]
+        return float(np.quantile(response, share, method="inverted_cdf")) if response.size else np.nan
+    return float(quantile(totals.histogram.sum(axis=0), share))
+
+
+def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
+    sums = totals.sums
+    completed = source.jobs - sums["rejected"] - sums["timed_out"]
+    capacity = fleet.per_machine("slots").sum() * (sums["duration"] + sums["drain"])
+    samples = {
+        "success_rate": sums["successes"] / source.jobs if source.has_deadline else np.full(len(completed), np.nan),
+        "mean_response": (sums["wait"] + sums["work"]) / np.where(completed > 0, completed, np.nan),
+        "utilization": sums["work"] / np.where(capacity > 0, capacity, np.inf),
+        "completed": completed,
+        "rejected": sums["rejected"],
+        "timed_out": sums["timed_out"],
+    }
+    values = {name: float(sample.mean()) for name, sample in samples.items()}
+    values |= {name: response_quantile(totals, share) for name, share in QUANTILES.items()}
+    return Figures(values, samples | {name: quantile(totals.histogram, share) for name, share in QUANTILES.items()})
+
+
+def mean_figures(seeds: Sequence[Figures]) -> Figures:
+    return Figures(
+        {name: float(np.mean([seed.values[name] for seed in seeds])) for name in seeds[0].values},
+        {name: np.mean([seed.samples[name] for seed in seeds], axis=0) for name in seeds[0].samples},
+    )
+
+
+def queues_grow(totals: Totals, jobs: int) -> bool:
+    """Whether waits rose as in an overloaded queue, where the second half's are three times the first's.
+
+    The backlog at the end must be large too, or one burst in a long trace would count.
+    """
+    wait, early, work, drain, duration = (
+        totals.sums[n].mean() for n in ("wait", "early_wait", "work", "drain", "duration")
+    )
+    return bool(wait - early > 2 * early and drain > 0.01 * duration and wait > 5 * work and jobs >= 100)
+
+
+def best_first(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """By success rate or, with no deadline, by jobs completed; then by mean response."""
+    merit = "completed" if np.isnan(rows[0]["success_rate"]) else "success_rate"
+    return sorted(rows, key=lambda row: (-row[merit], row["mean_response"]))
