@@ -15,15 +15,15 @@ TYPES = ("a", "b", "c")
 SETTINGS = 1001
 HYPERPARAMETERS = {
     "from_shipped": False,
-    "price": 0.25,
+    "price": 0.3,
     "allowance": 1.025,
     "excess_price": 4.0,
     "epochs": 30,
     "generations": 20,
     "episodes": 12,
     "episode_jobs": 1536,
-    "learning_rate": 0.04,
-    "noise": 0.1,
+    "learning_rate": 0.05,
+    "noise": 0.15,
 }
 
 

@@ -76,6 +76,10 @@ def power_of_two(least: float) -> int:
     return 1 << max(int(np.ceil(least)) - 1, 0).bit_length()
 
 
+def needs_residue(source: Source) -> bool:
+    return isinstance(source, Trace | Resampled) or source.jobs > PLAIN_JOBS
+
+
 def _tracks(policy: Policy, fleet: Fleet) -> bool:
     return policy.tracks_jobs or fleet.queue_limit is not None
 
@@ -101,7 +105,7 @@ def _start(
         machines,
         size,
         fleet.most_slots,
-        exact=isinstance(source, Trace | Resampled) or source.jobs > PLAIN_JOBS,
+        exact=needs_residue(source),
         noisy=options.estimate_error > 0,
         tracked_jobs=power_of_two(max(source.jobs, STEPS)) if _tracks(policy, fleet) else 0,
     )

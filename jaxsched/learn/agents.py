@@ -11,7 +11,7 @@ from jaxsched.dispatch.policy import Policy
 from jaxsched.errors import InputError
 from jaxsched.learn import dqn, dqn_settings, evolution, scorer
 from jaxsched.learn.dqn_settings import QLearning
-from jaxsched.learn.episodes import Setting
+from jaxsched.learn.episodes import Setting, time_unit
 from jaxsched.learn.evolution import Evolution
 from jaxsched.runtime.devices import map_blocks, on_cpu, workers
 
@@ -107,7 +107,7 @@ class QTrainer:
         return curves
 
     def weights(self, states: Any) -> Any:
-        return {"network": states.agent.weights, "unit": np.full(len(self.members), dqn.time_unit(self.setting))}
+        return {"network": states.agent.weights, "unit": np.full(len(self.members), time_unit(self.setting))}
 
 
 class ScorerTrainer:

@@ -17,7 +17,7 @@ from jaxsched.dispatch.policy import Act, Batched, Policy, act_on_streams, one_h
 from jaxsched.dispatch.rollout import spread
 from jaxsched.learn import qlearning
 from jaxsched.learn.dqn_settings import TRACED, QLearning
-from jaxsched.learn.episodes import Setting, episode
+from jaxsched.learn.episodes import Setting, episode, time_unit
 from jaxsched.learn.losses import reward
 from jaxsched.learn.networks import Network, encode, greedy, input_size
 from jaxsched.learn.qlearning import Imitation, Learner, Transition
@@ -145,11 +145,6 @@ def _epochs(shape: Shape, fleet: Machines, unit: Array, epoch: Array, members: A
 
 def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-
-def time_unit(setting: Setting) -> np.float32:
-    """A typical job's seconds on a typical machine."""
-    return np.float32(max(setting.source.mean_length, 1e-9) / setting.fleet.per_machine("speed").mean())
 
 
 def init(shape: Shape, setting: Setting, director: Policy, seed: int) -> Learner:

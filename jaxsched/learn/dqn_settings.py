@@ -27,7 +27,7 @@ class QLearning:
     # These are traced, so a grid over them compiles once.
     learning_rate: float = 0.002
     final_rate_share: float = 0.0  # the rate falls linearly to this share of itself
-    discount: float = 0.8
+    discount: float = 0.75
     greedy: float = 0.8  # the chance of the greedy action
     final_greedy: float = 0.98
     imitation: float = 0.01

@@ -28,3 +28,8 @@ def episode(setting: Setting, seed: int, numbers: np.ndarray, steps: int) -> Job
     if setting.estimate_error:
         jobs = with_estimates(jobs, np.float32(setting.estimate_error), np.uint32(seed), streams, np.int32(0))
     return jobs
+
+
+def time_unit(setting: Setting) -> np.float32:
+    """A typical job's seconds on a typical machine."""
+    return np.float32(max(setting.source.mean_length, 1e-9) / setting.fleet.per_machine("speed").mean())

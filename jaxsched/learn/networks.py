@@ -1,5 +1,7 @@
 """The AIRL paper's networks, their inputs, and a trained one as a policy."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsched.dispatch.dynamics import ROUNDING
-from jaxsched.dispatch.policy import Act, Observation
+from jaxsched.dispatch.policy import Observation
 
 INPUTS = ("bounded", "raw")
 
@@ -74,12 +76,22 @@ class Network(nn.Module):
         return value + advantages - advantages.mean(axis=-1, keepdims=True)
 
 
+@dataclass(frozen=True)
+class Chooser:
+    """The `act` of a trained policy: the machine that `costs(params, memory, observation)` rates lowest."""
+
+    costs: Callable[[Any, Any, Observation], tuple[Any, Array]]
+
+    def __call__(self, params: Any, memory: Any, seen: Observation, key: Array) -> tuple[Any, Array]:
+        memory, cost = self.costs(params, memory, seen)
+        return memory, seen.lowest(cost)
+
+
 @cache
-def greedy(network: Network, inputs: str) -> Act:
+def greedy(network: Network, inputs: str) -> Chooser:
     """Acting on the highest Q-value. It is cached so that all seeds of a run share compiled code."""
 
-    def act(params: Any, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
-        q = network.apply({"params": params["network"]}, encode(inputs, seen, params["unit"]))
-        return None, seen.lowest(-q.T)
+    def costs(params: Any, memory: None, seen: Observation) -> tuple[None, Array]:
+        return None, -network.apply({"params": params["network"]}, encode(inputs, seen, params["unit"])).T
 
-    return act
+    return Chooser(costs)

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.dynamics import ROUNDING
 from jaxsched.dispatch.policy import Batched, Observation
+from jaxsched.learn.networks import Chooser
 from jaxsched.runtime.runs import load_arrays
 
 SHIPPED = Path(__file__).with_name("scorer.safetensors")
@@ -87,7 +88,7 @@ def features(recent: Recent, seen: Observation) -> tuple[list[Array], list[Array
         _share(wait, typical),
         _share(seen.execution - quickest[None], typical),
         _share(wait, deadline[None]),
-        _share(response, deadline[None]),
+        _share(wait, jnp.maximum(deadline[None] - seen.execution, 0) / 2),
         _sign(wait == 0),
         _sign(seen.match),
         _sign(wait <= least_wait),
@@ -113,7 +114,10 @@ def features(recent: Recent, seen: Observation) -> tuple[list[Array], list[Array
 
 
 class ScoreNetwork(nn.Module):
-    """One hidden layer. Weights have a last axis of `variants`: 1, or a set of weights for each stream."""
+    """One hidden layer, with an output for jobs that can succeed and one for the others, whose needs are opposite.
+
+    Weights have a last axis of `variants`: 1, or a set of weights for each stream.
+    """
 
     variants: int = 1
 
@@ -123,7 +127,8 @@ class ScoreNetwork(nn.Module):
         machine = self.param("machine", spread, (MACHINE_FEATURES, HIDDEN, self.variants))
         fleet = self.param("fleet", spread, (FLEET_FEATURES, HIDDEN, self.variants))
         bias = self.param("bias", nn.initializers.zeros, (HIDDEN, self.variants))
-        output = self.param("output", nn.initializers.zeros, (HIDDEN, self.variants))
+        output = self.param("output", nn.initializers.zeros, (2, HIDDEN, self.variants))
+        output = jnp.where(of_fleet[0][None] > 0, output[0], output[1])
         shared = bias + (fleet * jnp.stack(of_fleet)[:, None]).sum(axis=0)
         # Written out, the layer fuses with its features into one loop; as a matrix product it is too small to pay.
         score = jnp.zeros_like(of_machines[0])
@@ -139,13 +144,16 @@ def first_weights(key: Array) -> Any:
     return ScoreNetwork().init(key, [jnp.zeros((1, 1))] * MACHINE_FEATURES, [jnp.zeros(1)] * FLEET_FEATURES)["params"]
 
 
-def act(weights: Any, recent: Recent, seen: Observation, key: Array) -> tuple[Recent, Array]:
+def costs(weights: Any, recent: Recent, seen: Observation) -> tuple[Recent, Array]:
     recent = remember(recent, seen)
     of_machines, of_fleet, delay, allowed = features(recent, seen)
     score = ScoreNetwork(weights["bias"].shape[-1]).apply({"params": weights}, of_machines, of_fleet)
     # Without a deadline there is nothing to trade response time for.
     cost = jnp.where((seen.deadline < jnp.inf)[None], delay + score, seen.response)
-    return recent, seen.lowest(jnp.where(allowed, cost, jnp.inf))
+    return recent, jnp.where(allowed, cost, jnp.inf)
+
+
+act = Chooser(costs)
 
 
 def weight_shapes() -> dict[str, Any]:

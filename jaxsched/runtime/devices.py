@@ -15,7 +15,9 @@ Result = TypeVar("Result")
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    """Whether work goes to the CPU: for lack of an accelerator, or inside a `jax.default_device` that says so."""
+    chosen = jax.config.jax_default_device
+    return (jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)) == "cpu"
 
 
 def workers() -> int:
@@ -32,7 +34,7 @@ def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block], stop: E
     results wait at any time, and an interrupt stops after the blocks that are running; it sets `stop`, so that long
     blocks can return early.
     """
-    count, devices = workers(), jax.local_devices()
+    count, devices = workers(), jax.local_devices(backend="cpu" if on_cpu() else None)
     free: SimpleQueue[int] = SimpleQueue()
     for index in range(count):
         free.put(index % len(devices))

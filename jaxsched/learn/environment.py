@@ -1,0 +1,165 @@
+"""The dispatch model as Gymnasium environments. An episode is one stream of `compare`'s jobs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsched.dispatch.checks import MAX_RECORDS, check_number
+from jaxsched.dispatch.dynamics import COMPLETED, State, arrive, initial_state, step
+from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.jobs import Job, with_estimates
+from jaxsched.dispatch.load import with_defaults
+from jaxsched.dispatch.rollout import spread
+from jaxsched.dispatch.simulate import needs_residue
+from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.workload import Workload, draw_endless
+from jaxsched.errors import InputError, needs_extra
+from jaxsched.learn.episodes import Setting, time_unit
+from jaxsched.learn.losses import REWARDS, reward
+from jaxsched.learn.networks import encode, input_size
+
+with needs_extra("gym"):
+    import gymnasium
+    from gymnasium.vector.utils import batch_space
+
+NOT_STARTED = "call reset() first: the episode has not begun, or has ended"
+
+
+class Streams:
+    """Episodes on several streams in step. The e-th since `seed` was set runs streams e x `count` onward."""
+
+    def __init__(self, count: int, setting: Setting, reward_kind: str) -> None:
+        source, fleet, estimate_error = setting
+        if reward_kind not in REWARDS:
+            raise InputError(f"reward must be one of {', '.join(REWARDS)}, not {reward_kind!r}")
+        check_number("num_envs x jobs", count * source.jobs, 1, MAX_RECORDS, whole=True)
+        check_number("estimate_error", estimate_error, 0, 3)
+        self.count, self.setting, self.seed, self.episodes = count, setting, None, 0
+        self.placed = source.jobs
+        self.observation_space = gymnasium.spaces.Box(-1, 1, (input_size("bounded", fleet.machines),), np.float32)
+        self.action_space = gymnasium.spaces.Discrete(fleet.machines)
+        machines, unit = fleet.arrays(source.types), time_unit(setting)
+
+        def job_at(jobs: Job, index: Array | int) -> Job:
+            return spread(jax.tree.map(lambda field: field[index], jobs), count)
+
+        def look(state: State, job: Job) -> tuple[State, Array]:
+            state, seen = arrive(machines, state, job)
+            return state, encode("bounded", seen, jnp.asarray(unit))
+
+        def begin(jobs: Job) -> tuple[State, Array]:
+            tracked = 0 if fleet.queue_limit is None else source.jobs
+            kinds = {"exact": needs_residue(source), "noisy": estimate_error > 0}
+            return look(
+                initial_state(machines, count, fleet.most_slots, tracked_jobs=tracked, **kinds), job_at(jobs, 0)
+            )
+
+        @partial(jax.jit, donate_argnames="state")
+        def advance(state: State, jobs: Job, index: Array, machine: Array) -> Any:
+            job = job_at(jobs, index)
+            state, outcome = step(machines, state, job, machine)
+            gain = reward(reward_kind, outcome, job.length / jnp.asarray(machines.speed)[machine, 0], job.deadline)
+            completed = jnp.ones(count, bool) if outcome.status is None else outcome.status == COMPLETED
+            info = {"response": outcome.response, "success": outcome.succeeded(job.deadline), "completed": completed}
+            return *look(state, job_at(jobs, index + 1)), gain, info
+
+        self._begin: Callable[[Job], tuple[State, Array]] = jax.jit(begin)
+        self._advance = advance
+
+    def reset(self, seed: int | None, entropy: np.random.Generator) -> np.ndarray:
+        if seed is not None or self.seed is None:
+            self.seed, self.episodes = int(entropy.integers(2**32)) if seed is None else seed % 2**32, 0  # type: ignore[assignment]
+        source, _, error = self.setting
+        streams = (self.episodes * self.count + np.arange(self.count)).astype(np.int32)
+        # One job more than the episode has: the last observation is a true next state, to bootstrap from.
+        if isinstance(source, Trace):
+            jobs = source.looped(np.arange(source.jobs + 1)[:, None])
+        else:
+            jobs = draw_endless(
+                source.rates(), source.lengths, np.uint32(self.seed), streams, np.int32(0), source.jobs + 1
+            )
+        jobs = jobs._replace(gap=jnp.asarray(jobs.gap).at[0].set(0))
+        if error:
+            jobs = with_estimates(jobs, np.float32(error), np.uint32(self.seed), streams, np.int32(0))
+        self.jobs, self.placed, self.episodes = jax.device_put(jobs), 0, self.episodes + 1
+        self.state, observation = self._begin(self.jobs)
+        return np.array(observation)
+
+    @property
+    def ended(self) -> bool:
+        return self.placed == self.setting.source.jobs
+
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        if self.ended:
+            raise gymnasium.error.ResetNeeded(NOT_STARTED)
+        chosen, last = np.asarray(actions).reshape(-1), self.setting.fleet.machines - 1
+        if len(chosen) != self.count or chosen.dtype.kind not in "iu" or not 0 <= chosen.min() <= chosen.max() <= last:
+            raise InputError(
+                f"an action is a machine from 0 to {last} for each of {self.count} streams, not {actions!r}"
+            )
+        self.state, *results = self._advance(self.state, self.jobs, np.int32(self.placed), chosen.astype(np.int32))
+        self.placed += 1
+        return tuple(jax.tree.map(np.array, results))  # type: ignore[return-value]
+
+
+class DispatchEnv(gymnasium.Env):
+    """A step places one job. After `reset(seed=s)` the episodes are streams 0, 1, ... of `compare(seed=s)`."""
+
+    def __init__(
+        self,
+        workload: Workload | Trace | None = None,
+        fleet: Fleet | None = None,
+        *,
+        reward: str = "both",
+        estimate_error: float = 0.0,
+    ) -> None:
+        self._streams = Streams(1, Setting(*with_defaults(workload, fleet), estimate_error), reward)
+        self.observation_space, self.action_space = self._streams.observation_space, self._streams.action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._streams.reset(seed, self.np_random)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, gain, info = self._streams.step(action)
+        return observation[0], gain.item(), False, self._streams.ended, {name: x.item() for name, x in info.items()}
+
+
+class DispatchVectorEnv(gymnasium.vector.VectorEnv):
+    """`num_envs` streams in one compiled step. They end together, and the step after that starts the next episodes."""
+
+    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
+
+    def __init__(
+        self,
+        num_envs: int,
+        workload: Workload | Trace | None = None,
+        fleet: Fleet | None = None,
+        *,
+        reward: str = "both",
+        estimate_error: float = 0.0,
+    ) -> None:
+        streams = Streams(num_envs, Setting(*with_defaults(workload, fleet), estimate_error), reward)
+        self._streams, self.num_envs = streams, num_envs
+        self.single_observation_space, self.single_action_space = streams.observation_space, streams.action_space
+        self.observation_space = batch_space(streams.observation_space, num_envs)
+        self.action_space = batch_space(streams.action_space, num_envs)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if options and "reset_mask" in options:
+            raise InputError("these streams run in step, so they cannot be reset one by one")
+        super().reset(seed=seed)
+        return self._streams.reset(seed, self.np_random), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        never = np.zeros(self.num_envs, bool)
+        if self._streams.ended and self._streams.episodes:
+            return self.reset()[0], np.zeros(self.num_envs, np.float32), never, never.copy(), {}
+        observation, gain, info = self._streams.step(actions)
+        info |= {f"_{name}": ~never for name in info}
+        return observation, gain, never, np.full(self.num_envs, self._streams.ended), info

@@ -1,0 +1,145 @@
+import json
+import os
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+
+import jaxsched as js
+
+QUICK = ["--policy", "earliest", "--jobs", 500, "--streams", 4]
+HOSTILE = ["=1+1", "<script>alert(1)</script>", "[bold]$\\x$"]
+
+
+@pytest.fixture
+def trace(tmp_path):
+    rows = pd.DataFrame({"arrival": range(300), "length": [1, 2, 4] * 100, "type": HOSTILE * 100})
+    rows.to_csv(tmp_path / "<b>trace.csv", index=False)
+    return tmp_path / "<b>trace.csv"
+
+
+def test_with_no_arguments_every_policy_is_in_the_table(cli):
+    ran = cli("compare")
+    assert ran.code == 0 and ran.err == ""
+    assert "64 streams of 8,000 jobs on 10 machines, offered load 50%; 95% intervals" in ran.out
+    assert {line.split()[0] for line in ran.out.splitlines()[3:] if line} >= set(js.POLICIES)
+
+
+def test_flags_give_what_python_gives(cli):
+    flags = (
+        "--rate 10 --load-scale 2 --io-share 0.8 --deadline 0.3 --speed 2 --fleet io=1,compute=2 --machines 6 --seed 9"
+    )
+    (row,) = cli("compare", *QUICK, *flags.split(), "--slots", 2, "--timeout", 0.01, "--json").results
+    workload = js.Workload(20, 500, {"io": 0.8, "compute": 0.2}, 0.3, mean_length=0.1)
+    fleet = js.Fleet([js.Group(2, "io", slots=2), js.Group(4, "compute", slots=2)], timeout=0.01)
+    assert row == js.compare("earliest", workload, fleet, streams=4, seed=9).rows[0]
+
+
+def test_a_policy_from_a_file(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("def idle(seen):\n    return seen.backlog.argmin()\n")
+    built_in, own = cli("compare", *QUICK, "--policy", f"{tmp_path}/mine.py:idle", "--json").results
+    assert (own["policy"], own["success_rate"]) == ("idle", built_in["success_rate"])
+    assert "no policy called 'other'" in cli("compare", "--policy", f"{tmp_path}/mine.py:other").refusal
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.words = [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.words.append(data)
+
+
+def test_out_writes_everything_keeps_text_as_text_and_never_overwrites(cli, trace, tmp_path):
+    out = tmp_path / "out"
+    command = ["compare", trace, "--policy", "earliest", "--policy", "random", "--deadline", 4, "--out", out]
+    rows = cli(*command, "--records", "--json").results
+    assert pd.read_csv(out / "summary.csv")["success_rate"].tolist() == pytest.approx(
+        [row["success_rate"] for row in rows]
+    )
+    for table in ("jobs", "by_type"):
+        assert set(pd.read_csv(out / f"{table}.csv")["type"]) == {"'=1+1", *HOSTILE[1:]}
+    settings = json.loads((out / "settings.json").read_text())
+    assert settings["workload"]["deadline"] == 4 and settings["versions"]["jax"]
+    page = Page(out / "report.html")
+    assert set(HOSTILE) <= set(page.words) and not {"script", "b", "link"} & {tag for tag, _ in page.tags}
+    assert [attributes["src"][:15] for tag, attributes in page.tags if tag == "img"] == ["data:image/png;"] * 3
+
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    assert "--overwrite" in cli(*command).refusal
+    assert "unknown policy" in cli(*command, "--overwrite", "--policy", "typo").refusal
+    assert before == {path: path.read_bytes() for path in out.iterdir()}
+    assert cli(*command, "--overwrite").code == 0 and not (out / "jobs.csv").exists()
+
+
+def test_size_reports_its_answer_first(cli, trace, tmp_path):
+    (row,) = cli("size", trace, "--slo", "p99=4", "--policy", "earliest", "--out", tmp_path / "out", "--json").results
+    assert (row["machines"], row["price"], row["one_below"]["passes"]) == (4, 4, False)
+    assert "<h1>4 machines under earliest" in (tmp_path / "out/report.html").read_text()
+    assert (
+        "No policy meets p99=3"
+        in cli("size", trace, "--slo", "p99=3", "--policy", "earliest", "--out", tmp_path / "no").out
+    )
+
+
+def test_a_type_that_no_machine_has_is_slow_everywhere(cli):
+    ran = cli("compare", *QUICK, "--fleet", "gpu=10", "--rate", 0.1, "--json")
+    assert ran.results[0]["mean_response"] == pytest.approx(0.4, rel=0.01)
+    assert "warning: no machine has the job type 'io', 'compute'" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("compare --rate 0", "rate must be"),
+        ("compare --rate nan", "rate must be"),
+        ("compare --io-share 2", "--io-share"),
+        ("compare --policy fastest", "choose from random, round-robin"),
+        ("compare --fleet 0", "number of machines"),
+        ("compare --fleet io:5", "io=5,compute=5"),
+        ("compare --fleet 1000000", "10,000"),
+        ("compare --jobs 1000000000000", "100,000,000"),
+        ("compare --streams 99999999", "1,048,576"),
+        ("compare --streams 0", "streams must be"),
+        ("compare --mix a=0.5,b=0.2", "add up to 1"),
+        ("compare --window 1:2", "needs a trace"),
+        ("compare --records", "--out"),
+        ("compare missing.csv", "missing.csv cannot be read"),
+        ("compare TRACE --rate 3", "--load-scale"),
+        ("compare TRACE --column size=length", "the roles are"),
+        ("compare TRACE --window 900:", "no job arrives"),
+        ("size --slo p99", "the forms are success=0.99"),
+        ("size --slo success=99", "the forms are"),
+        ("size TRACE --slo success=0.9", "--deadline"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, trace, command, message):
+    ran = cli(*(trace if word == "TRACE" else word for word in command.split()))
+    assert message in ran.refusal
+    assert (ran.out, len(ran.err.splitlines())) == ("", 1)
+
+
+def test_help_does_not_import_jax():
+    for command in ([], ["compare"], ["train", "dispatch"]):
+        ran = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "jaxsched", *command, "--help"], capture_output=True, text=True
+        )
+        assert ran.returncode == 0 and "Usage" in ran.stdout
+        assert not {"jax", "numpy", "pandas"} & {line.split("|")[-1].strip() for line in ran.stderr.splitlines()}
+
+
+def test_a_repeated_command_reuses_compiled_code(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
+    runs = []
+    for _ in range(2):
+        command = [sys.executable, "-m", "jaxsched", "compare", *map(str, QUICK), "--json"]
+        out = subprocess.check_output(command, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, cwd=tmp_path)
+        runs.append((out, {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("jaxsched/*-cache")}))
+    assert runs[0] == runs[1] and any("rollout" in name for name in runs[0][1])

@@ -1,0 +1,103 @@
+"""Losses against worked examples, and the learner on environments small enough to solve by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import jensenshannon
+from scipy.special import softmax
+
+from jaxsched.dispatch.dynamics import Outcome
+from jaxsched.learn import losses, qlearning
+from jaxsched.learn.networks import Network, matmul
+from jaxsched.learn.qlearning import Imitation, Transition
+
+LOGITS = st.lists(st.integers(-120, 120), min_size=4, max_size=4).map(lambda values: np.array(values, np.float32))
+
+
+def test_td_loss_and_its_gradient():
+    arguments = jnp.array([1.0, 2.0]), 1, 0.5, 0.9, jnp.array([3.0, -1.0])
+    assert losses.td_loss(*arguments) == pytest.approx(0.5 * (0.5 + 0.9 * 3 - 2) ** 2)
+    np.testing.assert_allclose(jax.grad(losses.td_loss, (0, 4))(*arguments), [[0, -1.2], [0, 0]], rtol=1e-6)
+
+
+@given(LOGITS, LOGITS)
+def test_imitation_loss_is_scipys_divergence_with_finite_gradients(q, logits):
+    value, gradients = jax.value_and_grad(losses.imitation_loss, (0, 1))(q, logits)
+    expected = np.nan_to_num(jensenshannon(softmax(q.astype(float)), softmax(logits.astype(float)))) ** 2
+    assert value == pytest.approx(expected, abs=1e-6)
+    assert np.isfinite(gradients).all()
+
+
+def test_cloning_loss():
+    assert losses.cloning_loss(jnp.log(jnp.array([1.0, 3.0])), 0) == pytest.approx(np.log(4))
+
+
+@pytest.mark.parametrize(("kind", "late"), [("deadline", 0), ("smooth", 0.5), ("both", 0.25)])
+def test_rewards(kind, late):
+    outcome = Outcome(0, jnp.array([0.05, 0.2, 0, 0]), jnp.array([0.2, 0.2, 0, 0]), jnp.array([0, 0, 0, 1]))
+    np.testing.assert_allclose(losses.reward(kind, outcome, jnp.array([0.2, 0.2, 0, 0.2]), 0.25), [0.8, late, 1, 0])
+
+
+def test_the_matrix_products_gradient():
+    left, right = jax.random.normal(jax.random.key(0), (3, 4)), jax.random.normal(jax.random.key(1), (4, 2))
+    ours, plain = (
+        jax.grad(lambda a, b, f=f: jnp.sin(f(a, b)).sum(), (0, 1))(left, right) for f in (matmul, jnp.matmul)
+    )
+    for one, other in zip(ours, plain, strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-5)
+
+
+# Two states. Action 0 stays and action 1 switches; only staying in the second state pays.
+STATES = jnp.eye(2)
+CHAIN = Transition(
+    STATES[jnp.array([0, 0, 1, 1])], STATES[jnp.array([0, 1, 1, 0])], jnp.array([0, 1, 0, 1]), jnp.array([0.0, 0, 1, 0])
+)
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+def test_q_values_of_a_two_state_chain(dueling):
+    network = Network(2, 16, dueling)
+    learner = qlearning.remember(qlearning.init(network, 2, 4, False, jax.random.key(0)), 0, CHAIN)
+
+    def update(step, learner):
+        batch = qlearning.recall(learner, jnp.arange(4))
+        learner, _ = qlearning.learn(network, learner, batch, 0.01 * (1 - step / 3000), 0.5, Imitation(0, False, 0))
+        return qlearning.copy_target(learner, step % 50 == 0)
+
+    q = network.apply({"params": jax.lax.fori_loop(0, 3000, update, learner).agent.weights}, STATES)
+    np.testing.assert_allclose(q, [[0.5, 1], [2, 0.5]], atol=0.01)
+
+
+NETWORK = Network(2, 8, dueling=True)
+
+
+def expert_logits(expert):
+    return qlearning.expert_network(NETWORK).apply({"params": expert.weights}, STATES)
+
+
+def divergence(agent, expert):
+    return jax.vmap(losses.imitation_loss)(
+        NETWORK.apply({"params": agent.weights}, STATES), expert_logits(expert)
+    ).mean()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pretraining_moves_the_expert_toward_the_director(seed):
+    before, choices = qlearning.init(NETWORK, 2, 4, True, jax.random.key(seed)).expert, jnp.array([1, 0])
+    after = qlearning.clone(NETWORK, before, STATES, choices, 0.01)
+    chances = [jax.nn.log_softmax(expert_logits(expert))[jnp.arange(2), choices].sum() for expert in (before, after)]
+    assert chances[1] > chances[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_adversarial_expert_moves_away_and_the_agent_follows(seed):
+    before = qlearning.init(NETWORK, 2, 4, True, jax.random.key(seed))
+    frozen, after = (
+        qlearning.learn(NETWORK, before, CHAIN, 0.001, 0.5, Imitation(1e4, on, 0.001))[0] for on in (False, True)
+    )
+    start = divergence(before.agent, before.expert)
+    assert divergence(before.agent, frozen.expert) == start
+    assert divergence(before.agent, after.expert) > start > divergence(after.agent, before.expert)
