@@ -1,17 +1,57 @@
-"""A JAX simulator and learners for cloud scheduling."""
+"""A JAX simulator and learners for cloud scheduling.
+
+The names here are the whole public API. Each is imported when first used, so that importing the package is instant.
+"""
 
 from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxsched.errors import InputError, InputWarning
+if TYPE_CHECKING:
+    from jaxsched.api.batch import *  # noqa: F403
+    from jaxsched.api.selection import *  # noqa: F403
+    from jaxsched.dispatch.fleet import Fleet as Fleet
+    from jaxsched.dispatch.fleet import Group as Group
+    from jaxsched.dispatch.policy import Observation as Observation
+    from jaxsched.dispatch.policy import Policy as Policy
+    from jaxsched.dispatch.single import dynamics as dynamics
+    from jaxsched.dispatch.trace import Trace as Trace
+    from jaxsched.dispatch.workload import Workload as Workload
+    from jaxsched.errors import InputError as InputError
+    from jaxsched.errors import InputWarning as InputWarning
+    from jaxsched.formats.exported import export_onnx as export_onnx
+    from jaxsched.formats.fleets import read_fleet as read_fleet
+    from jaxsched.formats.policies import POLICIES as POLICIES
+    from jaxsched.formats.traces import read_trace as read_trace
+    from jaxsched.learn.environment import DispatchEnv as DispatchEnv
+    from jaxsched.learn.environment import DispatchVectorEnv as DispatchVectorEnv
+    from jaxsched.report.comparison import compare as compare
+    from jaxsched.report.learning import train_dispatch as train_dispatch
+    from jaxsched.report.sizing import size as size
 
-__all__ = ["InputError", "InputWarning"]
+_MODULES = {
+    "dispatch.fleet": ["Fleet", "Group"],
+    "dispatch.policy": ["Observation", "Policy"],
+    "dispatch.single": ["dynamics"],
+    "dispatch.trace": ["Trace"],
+    "dispatch.workload": ["Workload"],
+    "errors": ["InputError", "InputWarning"],
+    "formats.exported": ["export_onnx"],
+    "formats.fleets": ["read_fleet"],
+    "formats.policies": ["POLICIES"],
+    "formats.traces": ["read_trace"],
+    "learn.environment": ["DispatchEnv", "DispatchVectorEnv"],
+    "report.comparison": ["compare"],
+    "report.learning": ["train_dispatch"],
+    "report.sizing": ["size"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"jaxsched.{_HOMES[name]}"), name)
     if not name.startswith("_"):
-        for part in ("jaxsched.api.dispatch", "jaxsched.api.batch", "jaxsched.api.selection"):
-            if find_spec(part) and name in import_module(part).__all__:
+        for part in ("jaxsched.api.batch", "jaxsched.api.selection"):
+            if name in import_module(part).__all__:
                 return getattr(import_module(part), name)
     raise AttributeError(f"module 'jaxsched' has no attribute {name!r}")

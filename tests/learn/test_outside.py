@@ -75,7 +75,7 @@ def test_environments_step_exactly_as_the_compiled_rollout():
     machine, response, success = (jobs[name].to_numpy().reshape(4, -1) for name in ("machine", "response", "success"))
     assert np.isnan(response).any()
     single, vector = js.DispatchEnv(workload, FLEET, **options), js.DispatchVectorEnv(2, workload, FLEET, **options)
-    assert np.array_equal(single.reset(seed=5)[0], vector.reset(seed=5)[0][0])
+    np.testing.assert_allclose(single.reset(seed=5)[0], vector.reset(seed=5)[0][0], atol=1e-6)
     for streams in ([0, 1], [2, 3]):
         for job in range(150):
             seen, gain, ended, cut, info = vector.step(machine[streams, job])

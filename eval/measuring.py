@@ -1,0 +1,59 @@
+"""What the dispatch benchmarks share: clocks, commands' memory, and a table of results."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+RESULTS = Path(__file__).with_name("results")
+Rows = list[dict[str, Any]]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def fastest(works: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """Each one's least seconds. They take turns, so that a slow spell of the machine hits them alike."""
+    times = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds)]
+    return {name: min(one[name] for one in times) for name in works}
+
+
+def command(*arguments: object, cache: Path) -> tuple[float, float]:
+    """The seconds and peak gigabytes of a `jaxsched` command, with its compiled code kept in `cache`."""
+    start = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, "-m", "jaxsched", *map(str, arguments)],
+        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)},
+        stdout=subprocess.DEVNULL,
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise RuntimeError(f"jaxsched {arguments} failed")
+    return time.perf_counter() - start, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def run_parts(name: str, parts: Mapping[str, Callable[[], Rows]], about: str | None) -> None:
+    """Run the parts that the command line names, or all; print each, and write it as CSV as soon as it ends."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    parser.add_argument("--out", type=Path, default=RESULTS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"unknown part {unknown.pop()}; the parts are {', '.join(parts)}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for part in arguments.parts or parts:
+        table = pd.DataFrame(parts[part]())
+        print(f"\n{part}\n{table.to_string(index=False, na_rep='', float_format='{:,.4f}'.format)}", flush=True)
+        table = table.assign(jax=version("jax"), python=platform.python_version(), cores=os.cpu_count())
+        table.to_csv(arguments.out / f"{name}-{part}.csv", index=False, float_format="%.5g")
