@@ -114,8 +114,7 @@ def step(fleet: Machines, state: State, job: Job, machine: Array) -> tuple[State
     soonest = backlog.min(axis=0)
     chosen = one_hot(machine, soonest)
     pace = _for_type(fleet.pace, job.type)
-    work = job.length[None] * pace
-    wait, execution = pick(_positive(soonest), chosen), pick(work, chosen)
+    wait, execution = _positive(pick(soonest, chosen)), job.length * pick(pace, chosen)
 
     status = None
     if fleet.timeout is not None or fleet.queue_limit is not None:
@@ -138,7 +137,7 @@ def step(fleet: Machines, state: State, job: Job, machine: Array) -> tuple[State
     if ledger is not None:
         ledger = ledgers.enter(ledger, chosen, slot, wait, wait + execution)
     if residue is None:
-        longer = _positive(backlog) + work[None]
+        longer = (wait + execution)[None, None]
     else:
         longer, kept = add_exactly(_positive(backlog), jnp.where(backlog > 0, residue, 0), execution[None, None])
         residue = jnp.where(slot, kept, residue)

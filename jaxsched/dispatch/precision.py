@@ -13,3 +13,9 @@ def add_exactly(value: Array, residue: Array, term: Array) -> tuple[Array, Array
     residue = residue + ((value - (total - taken)) + (term - taken))
     value = total + residue
     return value, residue - (value - total)
+
+
+def add_small(value: Array, residue: Array, term: Array) -> tuple[Array, Array]:
+    """A cheaper `add_exactly` for a total of positive terms. Its residue grows, so fold that in now and then."""
+    total = value + term
+    return total, residue + (term - (total - value))

@@ -9,11 +9,16 @@ from jaxtyping import Array
 from jaxsched.dispatch.dynamics import Outcome, State, arrive, step
 from jaxsched.dispatch.fleet import Machines
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.metrics import Sums, add_job
 from jaxsched.dispatch.policy import INDEX_BITS, Act, Observation, act_on_streams
 from jaxsched.runtime import draws
 from jaxsched.runtime.native import call_native
 
-Carry = tuple[State, Any]
+
+class Carry(NamedTuple):
+    state: State
+    memory: Any
+    sums: Sums
 
 
 class Place(NamedTuple):
@@ -22,6 +27,7 @@ class Place(NamedTuple):
     seed: Any
     streams: Any
     start: Any
+    jobs: Any  # in a whole stream
 
 
 def spread(job: Job, streams: int) -> Job:
@@ -44,29 +50,31 @@ def rollout(
     batched: bool = True,
     random: bool = False,
     random_ties: bool = False,
-) -> tuple[Carry, Outcome]:
-    """Place `jobs` [steps, streams], from the fleet's state and the policy's memory in `carry`."""
+    kept: int = 0,
+) -> tuple[Carry, tuple[Array, Outcome | None]]:
+    """Place `jobs` [steps, streams]. Returns each job's bin of response, and the first `kept` streams' outcomes."""
     choose = act_on_streams(act, batched)
-
     steps = place.start + jnp.arange(len(jobs.gap))
 
     def words(purpose: str) -> draws.Words:
         return draws.threefry(draws.purpose_key(place.seed, purpose), place.streams[None], steps[:, None])
 
     # Drawn outside the scan: inside, XLA would compute each word again for every machine.
-    inputs = jobs, words("policy") if random else None, words("ties")[0] if random_ties else None
+    inputs = steps, jobs, words("policy") if random else None, words("ties")[0] if random_ties else None
 
-    def scan(carry: Carry, params: Any, fleet: Machines, inputs: Any) -> tuple[Carry, Outcome]:
-        def one_job(carry: Carry, inputs: tuple[Job, Any, Array | None]) -> tuple[Carry, Outcome]:
-            (state, memory), (job, key, ties) = carry, inputs
-            job = spread(job, state.backlog.shape[-1])
-            state, observation = arrive(fleet, state, job)
+    def scan(carry: Carry, params: Any, fleet: Machines, total: Array, inputs: Any) -> Any:
+        def one_job(carry: Carry, inputs: tuple[Array, Job, Any, Array | None]) -> Any:
+            index, job, key, ties = inputs
+            job = spread(job, carry.state.backlog.shape[-1])
+            state, observation = arrive(fleet, carry.state, job)
             if ties is not None:
                 observation = shuffle_ties(observation, ties)
-            memory, machine = choose(params, memory, observation, key and draws.to_key(key))
+            memory, machine = choose(params, carry.memory, observation, key and draws.to_key(key))
             state, outcome = step(fleet, state, job, machine.astype(jnp.int32))
-            return (state, memory), outcome
+            sums, bins = add_job(carry.sums, job, outcome, index, total, observation.machines)
+            return Carry(state, memory, sums), (bins, jax.tree.map(lambda x: x[:kept], outcome) if kept else None)
 
         return jax.lax.scan(one_job, carry, inputs)
 
-    return call_native(scan, carry, params, fleet, inputs, carried=1) if batched else scan(carry, params, fleet, inputs)
+    arguments = carry, params, fleet, jnp.asarray(place.jobs), inputs
+    return call_native(scan, *arguments, carried=1) if batched else scan(*arguments)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,15 +15,15 @@ from jaxsched.dispatch.checks import MAX_RECORDS, MAX_STREAMS, MAX_TRACE_JOBS, c
 from jaxsched.dispatch.conformance import check_policy
 from jaxsched.dispatch.dynamics import Outcome, State, drain_time, initial_state
 from jaxsched.dispatch.fleet import Fleet, Machines
-from jaxsched.dispatch.jobs import STEPS, Source, with_estimates
-from jaxsched.dispatch.policy import Batched, Policy, start_memory
-from jaxsched.dispatch.rollout import Place, rollout
+from jaxsched.dispatch.jobs import STEPS, Job, Source, with_estimates
+from jaxsched.dispatch.policy import Act, Batched, Policy, start_memory
+from jaxsched.dispatch.rollout import Carry, Place, rollout
 from jaxsched.dispatch.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.runtime.devices import map_blocks, on_cpu, workers
 from jaxsched.runtime.native import COMPILER_OPTIONS
 
-SECTIONS = 32
+SECTIONS = 16
 PLAIN_JOBS = 2**17  # up to here, the rounding of random gaps averages out without a residue
 LEDGER_ROWS = 2**23  # for each block
 POLICIES_AT_ONCE = 16
@@ -53,23 +54,32 @@ class Options:
 
 @dataclass
 class Totals:
-    """One policy's run: `metrics.SUMS` and `drain` for each stream, and a histogram for each section."""
+    """One policy's run: `metrics.Sums` and `drain` for each stream, and a histogram for each section."""
 
     sums: dict[str, np.ndarray]
     histogram: np.ndarray
     outcomes: list[Outcome] = field(default_factory=list)  # [jobs, recorded streams] for each block
 
 
-_rollout = jax.jit(
-    rollout,
-    static_argnames=("act", "batched", "random", "random_ties"),
-    donate_argnames="carry",
-    compiler_options=COMPILER_OPTIONS,
+def _chunk(
+    act: Act, params: Any, machines: Machines, section: Array, tally: Any, jobs: Job, place: Place, **how: Any
+) -> Any:
+    carry, (bins, outcome) = rollout(act, params, machines, tally[0], jobs, place, **how)
+    return (carry._replace(sums=carry.sums.tidied()), metrics.add_bins(tally[1], bins, section)), outcome
+
+
+_compile = partial(
+    jax.jit, _chunk, static_argnames=("act", "batched", "random", "random_ties", "kept"), donate_argnums=4
 )
+# Our own costs are never NaN, so their minimum needs no check for it; a user's policy gets XLA's defaults.
+_own_chunk = _compile(compiler_options=COMPILER_OPTIONS | {"xla_cpu_enable_fast_min_max": True})
+_users_chunk = _compile()
 _drain_time = jax.jit(drain_time)
-_empty_tally = jax.jit(metrics.empty_tally, static_argnums=(0, 1))
-_initial_state = jax.jit(initial_state, static_argnames=("streams", "slots", "exact", "noisy", "tracked_jobs"))
-_add_jobs = jax.jit(metrics.add_jobs, donate_argnames="tally")
+
+
+@partial(jax.jit, static_argnames=("streams", "sections", "slots", "exact", "noisy", "tracked_jobs"))
+def _empty(machines: Machines, streams: int, sections: int, **model: Any) -> tuple[State, metrics.Sums, Array]:
+    return initial_state(machines, streams, **model), metrics.no_sums(streams), metrics.no_histogram(sections)
 
 
 def power_of_two(least: float) -> int:
@@ -90,7 +100,7 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
         size = min(options.chunk, options.streams)
     else:
         cells = (options.width or fleet.machines) * fleet.most_slots
-        fits = min(max(power_of_two(1024 / cells), 64), 256) if on_cpu() else min(power_of_two(2**22 / cells), 2**15)
+        fits = min(max(power_of_two(2048 / cells), 64), 256) if on_cpu() else min(power_of_two(2**22 / cells), 2**15)
         size = min(fits, power_of_two(options.streams))
     if any(_tracks(policy, fleet) for policy in policies):
         check_number("jobs, with a queue limit or a policy that counts,", source.jobs, 1, MAX_TRACE_JOBS, whole=True)
@@ -98,18 +108,52 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
     return min(size, 2**31 // power_of_two(source.jobs + 1))  # a block's histogram counts in int32
 
 
-def _start(
-    policy: Policy, source: Source, fleet: Fleet, machines: Machines, options: Options, size: int
-) -> tuple[State, Any]:
-    state = _initial_state(
-        machines,
-        size,
-        fleet.most_slots,
-        exact=needs_residue(source),
-        noisy=options.estimate_error > 0,
-        tracked_jobs=power_of_two(max(source.jobs, STEPS)) if _tracks(policy, fleet) else 0,
-    )
-    return state, start_memory(policy, options.width or fleet.machines, size)
+class _Run:
+    """One policy on one block of streams."""
+
+    def __init__(
+        self, policy: Policy, source: Source, fleet: Fleet, options: Options, machines: Machines, streams: np.ndarray
+    ) -> None:
+        sections, size = min(options.sections, options.streams), len(streams)
+        state, sums, self.histogram = _empty(
+            machines,
+            size,
+            sections,
+            slots=fleet.most_slots,
+            exact=needs_residue(source),
+            noisy=options.estimate_error > 0,
+            tracked_jobs=power_of_two(max(source.jobs, STEPS)) if _tracks(policy, fleet) else 0,
+        )
+        self.carry = Carry(state, start_memory(policy, options.width or fleet.machines, size), sums)
+        self.rollout = partial(
+            _own_chunk if isinstance(policy, Batched) else _users_chunk,
+            policy.act,
+            jax.device_put(policy.params),
+            machines,
+            jax.device_put(np.where(streams < options.streams, streams % sections, sections).astype(np.int32)),
+            batched=isinstance(policy, Batched),
+            random=not isinstance(policy, Batched) or policy.random,
+            random_ties=options.random_ties,
+            kept=min(options.recorded, size),
+        )
+        self.first, self.kept = int(streams[0]), options.recorded - int(streams[0])
+        self.records: list[Outcome] = []
+
+    def place(self, jobs: Job, place: Place) -> None:
+        tally, outcome = self.rollout((self.carry, self.histogram), jobs, place)
+        self.carry, self.histogram = jax.block_until_ready(tally)
+        if self.kept > 0:
+            rows = np.s_[: place.jobs - place.start, : self.kept]
+            self.records.append(jax.tree.map(lambda field: np.asarray(field)[rows].copy(), outcome))
+
+    def add_to(self, totals: Totals) -> None:
+        found = self.carry.sums.on_host() | {"drain": np.asarray(_drain_time(self.carry.state))}
+        for name, values in found.items():
+            part = totals.sums[name][self.first : self.first + len(values)]
+            part[:] = values[: len(part)]
+        totals.histogram += np.asarray(self.histogram)[:-1].reshape(totals.histogram.shape)
+        if self.records:
+            totals.outcomes.append(jax.tree.map(lambda *chunks: np.concatenate(chunks), *self.records))
 
 
 def simulate(
@@ -129,68 +173,38 @@ def simulate(
     teams += [[i] for i in range(len(policies)) if i not in plain]
     done, lock, stop = 0, threading.Lock(), threading.Event()
 
-    def run(task: tuple[int, list[int]]) -> list[tuple[metrics.Tally, Array, list[Outcome]]]:
+    def run(task: tuple[int, list[int]]) -> list[_Run]:
         nonlocal done
         first, team = task
-        streams = np.arange(first, first + size, dtype=np.int32)
-        section = np.where(streams < options.streams, streams % sections, sections).astype(np.int32)
-        machines, kept = jax.device_put(arrays), min(options.recorded - first, size)
-        carries = [_start(policies[i], source, fleet, machines, options, size) for i in team]
-        tallies = [_empty_tally(size, sections) for _ in team]
-        records: list[list[Outcome]] = [[] for _ in team]
+        streams, machines = np.arange(first, first + size, dtype=np.int32), jax.device_put(arrays)
+        runs = [_Run(policies[i], source, fleet, options, machines, streams) for i in team]
         for start in range(0, source.jobs, STEPS):
             if stop.is_set():
                 break
-            place = Place(np.uint32(options.seed), streams, np.int32(start))
+            place = Place(np.uint32(options.seed), streams, np.int32(start), np.int32(source.jobs))
             jobs = source.draw(options.seed, streams, start, STEPS)
             if options.estimate_error:
-                jobs = with_estimates(jobs, np.float32(options.estimate_error), *place)
-            for k, policy in enumerate(policies[i] for i in team):
-                carries[k], outcome = _rollout(
-                    policy.act,
-                    policy.params,
-                    machines,
-                    carries[k],
-                    jobs,
-                    place,
-                    batched=isinstance(policy, Batched),
-                    random=not isinstance(policy, Batched) or policy.random,
-                    random_ties=options.random_ties,
-                )
-                counts = np.int32(source.jobs), section, np.int32(fleet.machines)
-                tallies[k] = jax.block_until_ready(_add_jobs(tallies[k], jobs, outcome, place.start, *counts))
-                if kept > 0:
-                    rows = np.s_[: source.jobs - start, :kept]
-                    records[k].append(jax.tree.map(lambda x, rows=rows: np.asarray(x)[rows].copy(), outcome))
+                jobs = with_estimates(jobs, np.float32(options.estimate_error), *place[:3])
+            for one in runs:
+                one.place(jobs, place)
             if progress:
                 with lock:
                     done += len(team)
                     progress(done, len(policies) * len(firsts) * -(-source.jobs // STEPS))
-        return [(tallies[k], _drain_time(carries[k][0]), records[k]) for k in range(len(team))]
+        for one in runs:  # a finished block may wait its turn, and must not hold a ledger meanwhile
+            one.carry = one.carry._replace(state=one.carry.state._replace(ledger=None))
+        return runs
 
+    names = (*metrics.Sums._fields, "drain")
     totals = [
-        Totals(
-            {name: np.zeros(options.streams) for name in (*metrics.SUMS, "drain")},
-            np.zeros((sections, metrics.BINS), np.int64),
-        )
+        Totals({name: np.zeros(options.streams) for name in names}, np.zeros((sections, metrics.BINS), np.int64))
         for _ in policies
     ]
     tasks = [(first, team) for first in firsts for team in teams]
-    for (first, team), results in zip(tasks, map_blocks(run, tasks, stop), strict=True):
-        for i, result in zip(team, results, strict=True):
-            _collect(totals[i], first, *result)
+    for (first, team), runs in zip(tasks, map_blocks(run, tasks, stop), strict=True):
+        for i, one in zip(team, runs, strict=True):
+            one.add_to(totals[i])
             if totals[i].sums["invalid"][first : first + size].any():
-                raise InputError(
-                    f"{policies[i].name} chose a machine outside 0 to {fleet.machines - 1}, or compared NaN costs"
-                )
+                last = fleet.machines - 1
+                raise InputError(f"{policies[i].name} chose a machine outside 0 to {last}, or compared NaN costs")
     return totals
-
-
-def _collect(totals: Totals, first: int, tally: metrics.Tally, drain: Array, records: list[Outcome]) -> None:
-    sums = {name: np.asarray(value, np.float64) + np.asarray(residue) for name, (value, residue) in tally.sums.items()}
-    for name, values in (sums | {"drain": np.asarray(drain)}).items():
-        part = totals.sums[name][first : first + len(values)]
-        part[:] = values[: len(part)]
-    totals.histogram += np.asarray(tally.histogram)[:-1].reshape(totals.histogram.shape)
-    if records:
-        totals.outcomes.append(jax.tree.map(lambda *chunks: np.concatenate(chunks), *records))

@@ -13,11 +13,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxsched.dispatch.checks import check_number
-from jaxsched.dispatch.dynamics import COMPLETED, initial_state
+from jaxsched.dispatch.dynamics import initial_state
 from jaxsched.dispatch.fleet import Fleet, Machines
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.metrics import no_sums
 from jaxsched.dispatch.policy import start_memory
-from jaxsched.dispatch.rollout import Place, rollout
+from jaxsched.dispatch.rollout import Carry, Place, rollout
 from jaxsched.learn import scorer
 from jaxsched.learn.episodes import Setting, episode
 from jaxsched.runtime.devices import map_blocks
@@ -79,9 +80,9 @@ def _trial(population: Any, fleet: Machines, jobs: Job, slots: int) -> tuple[Arr
     tracked = 0 if fleet.queue_limit is None else len(jobs.gap)
     state = initial_state(fleet, STREAMS, slots, noisy=jobs.estimate is not None, tracked_jobs=tracked)
     memory = start_memory(scorer.scorer(population), state.backlog.shape[1], STREAMS)
-    _, outcome = rollout(scorer.act, population, fleet, (state, memory), jobs, Place(0, jnp.zeros(STREAMS), 0))
-    completed = None if outcome.status is None else outcome.status == COMPLETED
-    return outcome.succeeded(jobs.deadline).mean(axis=0), outcome.response.mean(axis=0, where=completed)
+    place = Place(0, jnp.zeros(STREAMS), 0, len(jobs.gap))
+    sums = rollout(scorer.act, population, fleet, Carry(state, memory, no_sums(STREAMS)), jobs, place)[0].sums
+    return sums.successes / place.jobs, (sums.wait[0] + sums.work[0]) / (place.jobs - sums.rejected - sums.timed_out)
 
 
 def objective(config: Evolution, success: np.ndarray, response: np.ndarray) -> np.ndarray:

@@ -142,4 +142,4 @@ def test_a_repeated_command_reuses_compiled_code(tmp_path):
         command = [sys.executable, "-m", "jaxsched", "compare", *map(str, QUICK), "--json"]
         out = subprocess.check_output(command, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, cwd=tmp_path)
         runs.append((out, {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("jaxsched/*-cache")}))
-    assert runs[0] == runs[1] and any("rollout" in name for name in runs[0][1])
+    assert runs[0] == runs[1] and any("chunk" in name for name in runs[0][1])
