@@ -67,8 +67,10 @@ def peak_ewma(params: None, memory: Latencies, observation: Observation, key: Ar
 
 BALANCERS = [
     Batched(weighted_round_robin, zeros, name="weighted-round-robin", sees="speeds, slots"),
-    Batched(least_request, name="least-request", sees="counts", tracks_jobs=True),
-    Batched(least_request_of_two, name="least-request-2", sees="two counts", tracks_jobs=True, random=True),
+    Batched(least_request, name="least-request", sees="counts", tracks_jobs=True, counts_only=True),
+    Batched(
+        least_request_of_two, name="least-request-2", sees="two counts", tracks_jobs=True, counts_only=True, random=True
+    ),
     Batched(
         peak_ewma, _no_latencies, name="peak-ewma", sees="two counts, past responses", tracks_jobs=True, random=True
     ),

@@ -21,7 +21,7 @@ def check_policy(policy: Policy, fleet: Fleet) -> None:
 
     def first_choice() -> tuple[object, object, jax.Array]:
         machines = fleet.arrays([""])
-        state = initial_state(machines, 1, tracked_jobs=int(policy.tracks_jobs))
+        state = initial_state(machines, 1, tracked_jobs=int(policy.tracks_jobs), responses=True)
         _, seen = arrive(machines, state, Job(jnp.zeros(1), jnp.zeros(1), jnp.zeros(1, int), jnp.zeros(1)))
         seen, before = jax.tree.map(lambda leaf: leaf[..., 0], (seen, start_memory(policy, fleet.machines, 1)))
         after, machine = policy.act(policy.params, before, seen, jax.random.key(0))

@@ -47,16 +47,26 @@ class Outcome(NamedTuple):
 
 
 def initial_state(
-    fleet: Machines, streams: int, slots: int = 1, *, exact: bool = False, noisy: bool = False, tracked_jobs: int = 0
+    fleet: Machines,
+    streams: int,
+    slots: int = 1,
+    *,
+    exact: bool = False,
+    noisy: bool = False,
+    tracked_jobs: int = 0,
+    responses: bool = False,
 ) -> State:
-    """Idle machines with up to `slots` slots. `tracked_jobs`, if not 0, is how many jobs the ledger must hold."""
+    """Idle machines with up to `slots` slots. `tracked_jobs`, if not 0, is how many jobs the ledger must hold.
+
+    With `responses` the ledger also reports the jobs that finish.
+    """
     exists = jnp.arange(slots)[:, None, None] < jnp.asarray(fleet.slots)[None]
     backlog = jnp.broadcast_to(jnp.where(exists, 0, jnp.float32(NEVER)), (*exists.shape[:2], streams))
     return State(
         backlog,
         jnp.zeros_like(backlog) if exact else None,
         backlog if noisy else None,
-        ledgers.empty_ledger(*backlog.shape, tracked_jobs) if tracked_jobs else None,  # type: ignore[call-arg]
+        ledgers.empty_ledger(backlog.shape, tracked_jobs, responses) if tracked_jobs else None,
     )
 
 
@@ -99,12 +109,11 @@ def arrive(fleet: Machines, state: State, job: Job) -> tuple[State, Observation]
     )
     if ledger is not None:
         ledger, finished = ledgers.advance(ledger, job.gap, backlog)
-        observation = observation._replace(
-            unfinished=ledgers.unfinished(ledger),
-            finished=finished.count,
-            mean_response=finished.total / jnp.maximum(finished.count, 1).astype(jnp.float32),
-            peak_response=finished.peak,
-        )
+        running = observation.slots - (backlog <= 0).sum(axis=0, dtype=jnp.int32)
+        observation = observation._replace(unfinished=ledger.waiting + running)
+        if finished is not None:
+            mean = finished.total / jnp.maximum(finished.jobs, 1).astype(jnp.float32)
+            observation = observation._replace(finished=finished.jobs, mean_response=mean, peak_response=finished.peak)
     return State(backlog, residue, believed, ledger), observation
 
 

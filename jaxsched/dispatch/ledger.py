@@ -6,13 +6,14 @@ costs the same however long the queues are. A waiting job starts when the last j
 reports that job's response.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsched.dispatch.policy import machine_index, one_hot, pick
+from jaxsched.dispatch.policy import machine_index, pick
 from jaxsched.dispatch.precision import add_exactly
 from jaxsched.runtime.devices import on_cpu
 
@@ -25,99 +26,147 @@ class Entry(NamedTuple):
     row: Array
     leaves: Array  # on the stream's clock
     leaves_residue: Array
-    ended: Array  # the response of the job that finishes as this one leaves the queue, or NONE
+    ended: Array | None = None  # the response of the job that finishes as this one leaves the queue, or NONE
 
 
 class Finished(NamedTuple):
-    """The jobs that finished since the last arrival; [machines, streams]."""
+    """The jobs that finished since the last arrival."""
 
-    count: Array
+    jobs: Array
     total: Array
     peak: Array
 
-    def add(self, response: Array) -> "Finished":
-        """Add `response` [any, machines, streams], skipping NONE."""
-        real = response >= 0
-        return Finished(
-            self.count + real.sum(axis=0, dtype=jnp.int32),
-            self.total + jnp.where(real, response, 0).sum(axis=0),
-            jnp.maximum(self.peak, response.max(axis=0)),
-        )
+    @classmethod
+    def of(cls, response: Array) -> "Finished":
+        """One job wherever `response` is not NONE."""
+        seconds = jnp.maximum(response, 0)
+        return cls((response >= 0).astype(jnp.int32), seconds, seconds)
+
+    def joined(self, other: "Finished") -> "Finished":
+        return Finished(self.jobs + other.jobs, self.total + other.total, jnp.maximum(self.peak, other.peak))
 
 
 class Ledger(NamedTuple):
     clock: Array  # [streams]
     clock_residue: Array
     row: Array  # the arriving job's
-    response: Array  # [slots, machines, streams]: of each slot's last job, or NONE once that has finished
     waiting: Array  # [machines, streams]
     head: Entry  # [machines, streams]
     tail: Array  # [machines, streams]: the row of the last waiting job
-    follower: Array  # [jobs, streams, 4]: the entry that comes after each row's, as raw bits
+    follower: Array  # [jobs, streams, fields]: the entry that comes after each row's, as raw bits
+    response: Array | None  # [slots, machines, streams]: of each slot's last job, or NONE once that has finished
 
 
-def empty_ledger(slots: int, machines: int, streams: int, jobs: int) -> Ledger:
-    def zeros(dtype: type, shape: tuple[int, ...] = (machines, streams)) -> Array:
-        return jnp.zeros(shape, dtype)
-
+def empty_ledger(shape: tuple[int, ...], jobs: int, responses: bool) -> Ledger:
+    """For backlogs of this `shape`. Without `responses` it only counts."""
+    _, machines, streams = shape
+    whole, real = jnp.zeros((machines, streams), jnp.int32), jnp.zeros((machines, streams))
     return Ledger(
-        clock=zeros(jnp.float32, (streams,)),
-        clock_residue=zeros(jnp.float32, (streams,)),
-        row=zeros(jnp.int32, ()),
-        response=jnp.full((slots, machines, streams), NONE, jnp.float32),
-        waiting=zeros(jnp.int32),
-        head=Entry(zeros(jnp.int32), zeros(jnp.float32), zeros(jnp.float32), zeros(jnp.float32)),
-        tail=zeros(jnp.int32),
-        follower=zeros(jnp.int32, (jobs, streams, 4)),
+        clock=jnp.zeros(streams),
+        clock_residue=jnp.zeros(streams),
+        row=jnp.zeros((), jnp.int32),
+        waiting=whole,
+        head=Entry(whole, real, real, real if responses else None),
+        tail=whole,
+        follower=jnp.zeros((jobs, streams, 3 + responses), jnp.int32),
+        response=jnp.full(shape, NONE, jnp.float32) if responses else None,
     )
 
 
-def unfinished(ledger: Ledger) -> Array:
-    return ledger.waiting + (ledger.response >= 0).sum(axis=0, dtype=jnp.int32)
+class _Queue(NamedTuple):
+    """One queue, or all of them."""
+
+    waiting: Array
+    head: Entry
+    finished: Finished | None
+
+    @classmethod
+    def of(cls, waiting: Array, head: Entry) -> "_Queue":
+        return cls(
+            waiting, head, None if head.ended is None else Finished.of(jnp.full(waiting.shape, NONE, jnp.float32))
+        )
+
+    def due(self, clock: Array, residue: Array, backlog: Array) -> Array:
+        """Whether the longest-waiting job has left. Beside an idle slot it has, whatever rounding says."""
+        remaining = (self.head.leaves - clock) + (self.head.leaves_residue - residue)
+        return jnp.where(self.waiting > 0, jnp.minimum(remaining, backlog), 1) <= 0
+
+    def popped(self, bits: Array) -> "_Queue":
+        times = (jax.lax.bitcast_convert_type(bits[..., i], jnp.float32) for i in range(1, bits.shape[-1]))
+        ended = self.head.ended
+        finished = None if ended is None or self.finished is None else self.finished.joined(Finished.of(ended))
+        return _Queue(self.waiting - 1, Entry(bits[..., 0], *times), finished)
 
 
-def advance(ledger: Ledger, gap: Array, backlog: Array) -> tuple[Ledger, Finished]:
+def _pop_together(ledger: Ledger, backlog: Array) -> _Queue:
+    """Each pass takes a job off every queue that has one due, so the queues' lengths bound the loop."""
+    now = ledger.clock[None], ledger.clock_residue[None], backlog
+
+    def pop(queues: _Queue) -> _Queue:
+        popped = queues.popped(ledger.follower[queues.head.row, jnp.arange(backlog.shape[1])[None]])
+        return jax.tree.map(partial(jnp.where, queues.due(*now)), popped, queues)
+
+    return jax.lax.while_loop(lambda queues: queues.due(*now).any(), pop, _Queue.of(ledger.waiting, ledger.head))
+
+
+def _pop_one_by_one(ledger: Ledger, backlog: Array) -> _Queue:
+    """The same for a CPU, where it is faster to visit only the few queues that have a job due."""
+    queues, (machines, streams) = _Queue.of(ledger.waiting, ledger.head), backlog.shape
+    due, index = queues.due(ledger.clock[None], ledger.clock_residue[None], backlog), machine_index(backlog)
+    first, last = jnp.where(due, index, machines).min(axis=0), jnp.where(due, index, -1).max(axis=0)
+
+    def visit_stream(stream: Array, result: _Queue) -> _Queue:
+        def pop(queue: _Queue) -> _Queue:
+            return queue.popped(_read(ledger.follower, queue.head.row, stream))
+
+        # It reads `ledger` and writes `result`: reading what it writes would make XLA copy the arrays.
+        def visit(machine: Array, result: _Queue) -> _Queue:
+            now = _read(ledger.clock, stream), _read(ledger.clock_residue, stream), _read(backlog, machine, stream)
+            queue = _Queue.of(*jax.tree.map(lambda x: _read(x, machine, stream), (ledger.waiting, ledger.head)))
+            queue = jax.lax.while_loop(lambda queue: queue.due(*now), pop, queue)
+            return jax.tree.map(lambda x, value: _write(x, value, machine, stream), result, queue)
+
+        return jax.lax.fori_loop(_read(first, stream), _read(last, stream) + 1, visit, result)
+
+    return jax.lax.fori_loop(0, streams, visit_stream, queues)
+
+
+def _read(array: Array, *index: Array) -> Array:
+    rest = array.shape[len(index) :]
+    start, sizes = (*index, *[0] * len(rest)), (*[1] * len(index), *rest)
+    return jax.lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
+
+
+def _write(array: Array, value: Array, row: Array, stream: Array) -> Array:
+    start = (row, stream, *[0] * value.ndim)
+    return jax.lax.dynamic_update_slice(array, value[None, None], start, allow_negative_indices=False)
+
+
+def advance(ledger: Ledger, gap: Array, backlog: Array) -> tuple[Ledger, Finished | None]:
     """Move on by `gap`, after which the slots have `backlog`, and strike off the jobs that have left."""
     clock, residue = add_exactly(ledger.clock, ledger.clock_residue, gap)
-    idle = backlog.min(axis=0) <= 0
-    stream, index = jnp.arange(len(gap)), machine_index(ledger.waiting)
-
-    def due(waiting: Array, head: Entry) -> Array:
-        """Each stream's first machine whose longest-waiting job has left, or one past the last machine."""
-        left = idle | ((head.leaves - clock[None]) + (head.leaves_residue - residue[None]) <= 0)
-        return jnp.where((waiting > 0) & left, index, len(index)).min(axis=0)
-
-    # Each pass takes one job off a queue of every stream that has one due, so the queues' lengths bound the loop.
-    def pop(carry: tuple[Array, Array, Entry, Finished]) -> tuple[Array, Array, Entry, Finished]:
-        machine, waiting, head, finished = carry
-        leaving = one_hot(machine, waiting)
-        finished = finished.add(jnp.where(leaving, head.ended, NONE)[None])
-        bits = ledger.follower.at[pick(head.row, leaving), stream].get(mode="promise_in_bounds")
-        follower = Entry(bits[..., 0], *(jax.lax.bitcast_convert_type(bits[..., i], jnp.float32) for i in (1, 2, 3)))
-        head = jax.tree.map(lambda new, old: jnp.where(leaving, new[None], old), follower, head)
-        waiting = waiting - leaving.astype(jnp.int32)
-        return due(waiting, head), waiting, head, finished
-
-    nothing = Finished(jnp.zeros_like(ledger.waiting), jnp.zeros_like(backlog[0]), jnp.zeros_like(backlog[0]))
-    start = due(ledger.waiting, ledger.head), ledger.waiting, ledger.head, nothing
-    _, waiting, head, finished = jax.lax.while_loop(lambda carry: (carry[0] < len(index)).any(), pop, start)
-    finished = finished.add(jnp.where(backlog <= 0, ledger.response, NONE))
-    response = jnp.where(backlog <= 0, NONE, ledger.response)
-    return ledger._replace(clock=clock, clock_residue=residue, response=response, waiting=waiting, head=head), finished
+    ledger = ledger._replace(clock=clock, clock_residue=residue)
+    waiting, head, finished = (_pop_one_by_one if on_cpu() else _pop_together)(ledger, backlog.min(axis=0))
+    if finished is not None and ledger.response is not None:
+        jobs, total, peak = Finished.of(jnp.where(backlog <= 0, ledger.response, NONE))
+        finished = finished.joined(Finished(jobs.sum(axis=0), total.sum(axis=0), peak.max(axis=0)))
+        ledger = ledger._replace(response=jnp.where(backlog <= 0, NONE, ledger.response))
+    return ledger._replace(waiting=waiting, head=head), finished
 
 
 def enter(ledger: Ledger, machine: Array, slot: Array, wait: Array, response: Array) -> Ledger:
     """Record a job that stays `wait` in the queue of `machine` and then runs in `slot`, if any; both are one-hot."""
-    ended = jnp.where(slot, ledger.response, NONE).max(axis=(0, 1))
-    entry = Entry(jnp.full(wait.shape, ledger.row), *add_exactly(ledger.clock, ledger.clock_residue, wait), ended)
+    entry = Entry(jnp.full(wait.shape, ledger.row), *add_exactly(ledger.clock, ledger.clock_residue, wait))
+    if ledger.response is not None:
+        entry = entry._replace(ended=pick(jnp.where(slot, ledger.response, NONE).max(axis=0), machine))
+        ledger = ledger._replace(response=jnp.where(slot, response[None, None], ledger.response))
     joins = machine & (wait > 0)[None]
     first = joins & (ledger.waiting == 0)
     # A job with no one before it writes to its own row, which nothing has linked from yet.
     before = pick(ledger.tail - ledger.row, joins & ~first) + ledger.row
-    bits = jnp.stack([jax.lax.bitcast_convert_type(field, jnp.int32) for field in entry], axis=-1)
+    bits = jnp.stack([jax.lax.bitcast_convert_type(field, jnp.int32) for field in jax.tree.leaves(entry)], axis=-1)
     return ledger._replace(
         row=ledger.row + 1,
-        response=jnp.where(slot, response[None, None], ledger.response),
         waiting=ledger.waiting + joins.astype(jnp.int32),
         head=jax.tree.map(lambda new, old: jnp.where(first, new[None], old), entry, ledger.head),
         tail=jnp.where(joins, ledger.row, ledger.tail),
@@ -132,7 +181,6 @@ def _write_rows(table: Array, rows: Array, values: Array) -> Array:
 
     # A scatter could not be part of a native loop.
     def write(stream: Array, table: Array) -> Array:
-        corner = rows[stream], stream, 0
-        return jax.lax.dynamic_update_slice(table, values[stream][None, None], corner, allow_negative_indices=False)
+        return _write(table, _read(values, stream), _read(rows, stream), stream)
 
     return jax.lax.fori_loop(0, len(rows), write, table)

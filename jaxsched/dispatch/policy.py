@@ -81,6 +81,7 @@ class Batched(Policy):
     """
 
     random: bool = False  # whether `act` reads its key; if not, it gets None
+    counts_only: bool = False  # of what `tracks_jobs` gives, it reads only `unfinished`
 
 
 def act_on_streams(act: Act, batched: bool) -> Act:

@@ -77,7 +77,7 @@ _users_chunk = _compile()
 _drain_time = jax.jit(drain_time)
 
 
-@partial(jax.jit, static_argnames=("streams", "sections", "slots", "exact", "noisy", "tracked_jobs"))
+@partial(jax.jit, static_argnames=("streams", "sections", "slots", "exact", "noisy", "tracked_jobs", "responses"))
 def _empty(machines: Machines, streams: int, sections: int, **model: Any) -> tuple[State, metrics.Sums, Array]:
     return initial_state(machines, streams, **model), metrics.no_sums(streams), metrics.no_histogram(sections)
 
@@ -123,6 +123,7 @@ class _Run:
             exact=needs_residue(source),
             noisy=options.estimate_error > 0,
             tracked_jobs=power_of_two(max(source.jobs, STEPS)) if _tracks(policy, fleet) else 0,
+            responses=policy.tracks_jobs and not (isinstance(policy, Batched) and policy.counts_only),
         )
         self.carry = Carry(state, start_memory(policy, options.width or fleet.machines, size), sums)
         self.rollout = partial(

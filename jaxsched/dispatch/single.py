@@ -47,7 +47,9 @@ def dynamics(
 
     def init() -> State:
         tracked = source.jobs if tracks_jobs or fleet.queue_limit is not None else 0
-        return model.initial_state(machines, 1, fleet.most_slots, exact=needs_residue(source), tracked_jobs=tracked)
+        return model.initial_state(
+            machines, 1, fleet.most_slots, exact=needs_residue(source), tracked_jobs=tracked, responses=tracks_jobs
+        )
 
     def observe(state: State, job: Job) -> Observation:
         return _only_stream(model.arrive(machines, state, _one_stream(job))[1])

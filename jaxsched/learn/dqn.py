@@ -45,7 +45,9 @@ class Shape:
 def _empty_fleet(shape: Shape, fleet: Machines, jobs: Job, tracks: bool = False) -> State:
     steps, streams = jobs.gap.shape
     tracked = steps if tracks or fleet.queue_limit is not None else 0
-    return initial_state(fleet, streams, shape.slots, noisy=jobs.estimate is not None, tracked_jobs=tracked)
+    return initial_state(
+        fleet, streams, shape.slots, noisy=jobs.estimate is not None, tracked_jobs=tracked, responses=tracks
+    )
 
 
 @partial(jax.jit, static_argnames="shape")
