@@ -82,7 +82,8 @@ def rank_of(instance: Instance, loads: Array) -> Rank:
         )
 
     zero = jnp.zeros(())
-    excess, peak, total, squares, used = fold(instance.nodes, step, (zero,) * 5)
+    sums: Rank = (zero,) * 5
+    excess, peak, total, squares, used = fold(instance.nodes, step, sums)
     match instance.problem:
         # The lowest makespan is also the one most likely to keep the capacity.
         case "makespan":

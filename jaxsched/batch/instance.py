@@ -121,7 +121,7 @@ class Instance:
     def padded(self, max_tasks: int, max_nodes: int) -> "Instance":
         """The same, with more or less padding."""
         shape = (max_tasks, max_nodes) if self.unrelated else (max_tasks,)
-        common = (..., *map(slice, np.minimum(shape, self.sizes.shape[-len(shape) :])))
+        common: Any = (..., *map(slice, np.minimum(shape, self.sizes.shape[-len(shape) :])))
         sizes = np.zeros(np.shape(self.tasks) + shape)
         sizes[common] = self.sizes[common]
         return replace(self, sizes=sizes, max_nodes=max_nodes)

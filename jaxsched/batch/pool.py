@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsched.batch import lanes
 from jaxsched.batch.evaluate import Evaluation, Solution, evaluate
 from jaxsched.batch.instance import UNRELATED, Instance, in_whole_numbers
 from jaxsched.batch.registry import ALGORITHMS, Algorithm, applicability, find_algorithm, run_stage
@@ -48,6 +50,13 @@ class Block(NamedTuple):
     rows: np.ndarray
 
 
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Within this thread, compute in float64 on the CPU, where sequential loops belong."""
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def padded_shape(tasks: Any, nodes: Any) -> tuple[Any, Any]:
     return TASK_STEPS[np.searchsorted(TASK_STEPS, tasks)], NODE_STEPS[np.searchsorted(NODE_STEPS, nodes)]
 
@@ -75,18 +84,19 @@ def _blocks(batches: Sequence[Instance]) -> Iterator[Block]:
             yield Block(problem, shape, parts, rows[cut])
 
 
-def _assemble(block: Block) -> Instance:
+def _assemble(block: Block) -> tuple[Instance, np.ndarray]:
+    """The block as a batch of full length in whole numbers, and what each instance was multiplied by."""
     length, (max_tasks, max_nodes) = _block_length(block.problem, block.shape), block.shape
     sizes = np.zeros((length, max_tasks, max_nodes) if block.problem in UNRELATED else (length, max_tasks))
     tasks, nodes, capacity = np.ones(length, int), np.ones(length, int), np.full(length, np.inf)
-    first = 0
+    first, scales = 0, np.ones(len(block.rows))
     for batch, chosen in block.parts:
-        here, common = slice(first, first + len(chosen)), map(slice, np.minimum(sizes.shape[1:], batch.sizes.shape[1:]))
-        cut = tuple(common)
-        sizes[here, *cut] = batch.sizes[chosen, *cut]
-        tasks[here], nodes[here], capacity[here] = batch.tasks[chosen], batch.nodes[chosen], batch.capacity[chosen]
+        here = slice(first, first + len(chosen))
+        cut = tuple(map(slice, np.minimum(sizes.shape[1:], batch.sizes.shape[1:])))
+        part, scales[here] = in_whole_numbers(replace(batch, sizes=batch.sizes[:, *cut])[chosen])
+        sizes[here, *cut], tasks[here], nodes[here], capacity[here] = part.sizes, part.tasks, part.nodes, part.capacity
         first += len(chosen)
-    return Instance(sizes, tasks, nodes, capacity, block.problem, max_nodes)
+    return Instance(sizes, tasks, nodes, capacity, block.problem, max_nodes), scales
 
 
 def _each(function: Callable[..., Any], count: Array, *batched: Any) -> Any:
@@ -125,20 +135,22 @@ def evaluate_block(count: Array, batch: Instance, assignments: Array) -> Evaluat
 
 def _solve_block(block: Block, algorithms: Sequence[Algorithm], seed: int, outcomes: Outcomes) -> int:
     """Fill in a block's rows of `outcomes`. An algorithm that starts others runs only once."""
-    whole, scale = in_whole_numbers(_assemble(block))
+    whole, scale = _assemble(block)
     count, rows = len(block.rows), block.rows
     keys = np.zeros((len(whole), 2), np.uint32)
     keys[:, 0], keys[:count, 1] = seed, rows
     solutions: dict[Algorithm, Solution] = {}
 
     def solve(algorithm: Algorithm) -> Solution:
+        if algorithm not in solutions and lanes.serves(algorithm.method, whole, count):
+            solutions[algorithm] = lanes.schedule(batch, lanes.FACTORS[algorithm.method])
         if algorithm not in solutions:
             traced, size = algorithm.arguments()
             starts = solve(algorithm.start) if algorithm.start else None
             solutions[algorithm] = _run_block(algorithm.method, size, traced, count, batch, keys, starts)
         return solutions[algorithm]
 
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+    with on_host():
         batch = jax.device_put(whole)
         for column, algorithm in enumerate(algorithms):
             if block.problem not in algorithm.problems:
@@ -149,9 +161,9 @@ def _solve_block(block: Block, algorithms: Sequence[Algorithm], seed: int, outco
                 row = rows[np.argmin(scores.placed)]
                 raise InputError(f"{algorithm.name} put a task of instance {row} on a node that does not exist")
             outcomes.applicable[rows, column] = True
-            unit = 1 if block.problem == "bin-packing" else scale[:count]
+            unit = 1 if block.problem == "bin-packing" else scale
             outcomes.objective[rows, column] = scores.objective / unit
-            outcomes.total[rows, column] = scores.total / scale[:count]
+            outcomes.total[rows, column] = scores.total / scale
             outcomes.feasible[rows, column] = scores.feasible
             outcomes.work[rows, column], outcomes.capped[rows, column] = solution.work, solution.capped
             if outcomes.assignment is not None:
@@ -164,9 +176,39 @@ def _solve_block(block: Block, algorithms: Sequence[Algorithm], seed: int, outco
 def past_limits(algorithm: Algorithm, tasks: int, nodes: int) -> str | None:
     """Why an instance is too large for an algorithm, if it is."""
     if tasks <= algorithm.limits[0] and nodes <= algorithm.limits[1]:
-        return algorithm.start and past_limits(algorithm.start, tasks, nodes)
+        return past_limits(algorithm.start, tasks, nodes) if algorithm.start else None
     most = f"{algorithm.limits[0]:,} tasks and {algorithm.limits[1]:,} nodes"
     return f"{algorithm.name} takes at most {most}, not {tasks:,} and {nodes:,}"
+
+
+def _check_limits(batches: Sequence[Instance], algorithms: Sequence[Algorithm]) -> None:
+    for batch in batches:
+        tasks, nodes = int(np.max(batch.tasks, initial=0)), int(np.max(batch.nodes, initial=0))
+        for algorithm in algorithms:
+            if batch.problem in algorithm.problems and (reason := past_limits(algorithm, tasks, nodes)):
+                raise InputError(reason)
+
+
+def _no_outcomes(count: int, algorithms: Sequence[Algorithm], tasks: int | None) -> Outcomes:
+    shape = count, len(algorithms)
+    return Outcomes(
+        algorithms=tuple(algorithm.name for algorithm in algorithms),
+        applicable=np.zeros(shape, bool),
+        objective=np.full(shape, np.nan),
+        total=np.full(shape, np.nan),
+        work=np.full(shape, np.nan),
+        feasible=np.zeros(shape, bool),
+        capped=np.zeros(shape, bool),
+        assignment=None if tasks is None else np.full((*shape, tasks), -1, np.int32),
+    )
+
+
+def compile_pool(instance: Instance, algorithms: Sequence[Algorithm]) -> None:
+    """Compile algorithms for one instance's shape, by running them on a block with nothing in it."""
+    _check_limits([instance], algorithms)
+    tasks, nodes = padded_shape(instance.tasks, instance.nodes)
+    block = Block(instance.problem, (int(tasks), int(nodes)), [], np.zeros(0, int))
+    _solve_block(block, algorithms, 0, _no_outcomes(0, algorithms, None))
 
 
 def run_pool(
@@ -189,24 +231,11 @@ def run_pool(
     chosen = [find_algorithm(name) for name in (ALGORITHMS if names is None else names)]
     if not 0 <= seed < 2**32:
         raise InputError(f"the seed must be from 0 to {2**32 - 1}, not {seed}")
-    for batch in batches:
-        tasks, nodes = int(batch.tasks.max(initial=0)), int(batch.nodes.max(initial=0))
-        for algorithm in chosen:
-            if batch.problem in algorithm.problems and (reason := past_limits(algorithm, tasks, nodes)):
-                raise InputError(reason)
-    shape = sum(map(len, batches)), len(chosen)
+    _check_limits(batches, chosen)
     longest = max((batch.max_tasks for batch in batches), default=0)
-    outcomes = Outcomes(
-        algorithms=tuple(algorithm.name for algorithm in chosen),
-        applicable=np.zeros(shape, bool),
-        objective=np.full(shape, np.nan),
-        total=np.full(shape, np.nan),
-        work=np.full(shape, np.nan),
-        feasible=np.zeros(shape, bool),
-        capped=np.zeros(shape, bool),
-        assignment=np.full((*shape, longest), -1, np.int32) if assignments else None,
-    )
-    for count in map_blocks(lambda block: _solve_block(block, chosen, seed, outcomes), _blocks(batches)):
-        if progress:
-            progress(count)
+    outcomes = _no_outcomes(sum(map(len, batches)), chosen, longest if assignments else None)
+    with on_host():
+        for count in map_blocks(lambda block: _solve_block(block, chosen, seed, outcomes), _blocks(batches)):
+            if progress:
+                progress(count)
     return outcomes

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxsched.batch.algorithms.policy import NodeScorer, new_parameters, observe, plan_of
+from jaxsched.batch.algorithms.policy import new_parameters, observe, plan_of, scores
 from jaxsched.batch.instance import Instance
 from jaxsched.runtime.runs import save_tree
 
@@ -33,7 +33,7 @@ def _episode(parameters: Any, instance: Instance, noise: Array) -> tuple[Array, 
     def step(loads: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
         position, luck = inputs
         features, allowed, sizes = observe(instance, plan, loads, position)
-        node = jnp.argmax(jnp.where(allowed, NodeScorer().apply(parameters, features) + luck, -jnp.inf))
+        node = jnp.argmax(jnp.where(allowed, scores(parameters, features) + luck, -jnp.inf))
         taken = (jnp.arange(instance.max_nodes) == node) & (position < instance.tasks)
         return loads + taken * sizes, (features, allowed, taken)
 
@@ -48,7 +48,7 @@ def _gradient(parameters: Any, instance: Instance, key: Array) -> Any:
     regret = (costs - costs.mean()) / (costs.std() + 1e-5 * jnp.abs(costs).mean() + 1e-12)
 
     def loss(parameters: Any) -> Array:
-        chances = jax.nn.log_softmax(jnp.where(allowed, NodeScorer().apply(parameters, features), -1e9))
+        chances = jax.nn.log_softmax(jnp.where(allowed, scores(parameters, features), -1e9))
         return jnp.mean(regret * jnp.sum(chances, (1, 2), where=taken))
 
     return jax.grad(loss)(parameters)

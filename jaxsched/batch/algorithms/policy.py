@@ -1,7 +1,7 @@
 """DRL: a network that places one task at a time by scoring each node, so it serves any number of nodes."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,10 @@ class NodeScorer(nn.Module):
         for width in WIDTHS:
             features = nn.relu(nn.Dense(width, precision="highest")(features))
         return nn.Dense(1, use_bias=False, precision="highest")(features)[..., 0]
+
+
+def scores(parameters: Any, features: Array) -> Array:
+    return jnp.asarray(NodeScorer().apply(parameters, features))
 
 
 def new_parameters(key: Array) -> Any:
@@ -120,5 +124,4 @@ def follow(instance: Instance, score: Callable[[Array], Array]) -> Solution:
 
 
 def drl(instance: Instance, key: Array) -> Solution:
-    parameters = shipped_parameters(instance.problem)
-    return follow(instance, lambda features: jnp.asarray(NodeScorer().apply(parameters, features)))
+    return follow(instance, partial(scores, shipped_parameters(instance.problem)))

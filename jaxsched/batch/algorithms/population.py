@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxsched.batch.algorithms import routes
 from jaxsched.batch.algorithms.rules import by_length, finished, place, preference, scatter
@@ -48,7 +49,7 @@ class Population(NamedTuple):
         ranks = tuple(put(column, value, index) for column, value in zip(self.ranks, rank, strict=True))
         return Population(put(self.members, member, index), ranks, self.work)
 
-    def charged(self, work: Array) -> "Population":
+    def charged(self, work: ArrayLike) -> "Population":
         return self._replace(work=self.work + work)
 
 

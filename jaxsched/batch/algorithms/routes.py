@@ -16,7 +16,7 @@ class Pair(NamedTuple):
 
     first: Array
     second: Array
-    count: Array
+    length: Array
     tasks: Array  # [max_tasks]
     sizes: Array  # [max_tasks, 2]: on the two nodes, kept together because a large matrix misses the cache
 
@@ -28,10 +28,10 @@ def no_pair(instance: Instance) -> Pair:
 
 def pooled(instance: Instance, pair: Pair, task: Array) -> Pair:
     """`pair` with one more task."""
-    sizes = put(pair.sizes, size_on(instance, task, pair.first), pair.count, 0)
+    sizes = put(pair.sizes, size_on(instance, task, pair.first), pair.length, 0)
     if instance.unrelated:
-        sizes = put(sizes, size_on(instance, task, pair.second), pair.count, 1)
-    return pair._replace(count=pair.count + 1, tasks=put(pair.tasks, task, pair.count), sizes=sizes)
+        sizes = put(sizes, size_on(instance, task, pair.second), pair.length, 1)
+    return pair._replace(length=pair.length + 1, tasks=put(pair.tasks, task, pair.length), sizes=sizes)
 
 
 class Split(NamedTuple):
@@ -73,7 +73,7 @@ def lpt(instance: Instance, pair: Pair, split: Split) -> Split:
         first, second = _sizes(instance, pair, position)
         return _give(instance, pair, split, position, split.second_load + second < split.first_load + first)
 
-    return fold(pair.count, step, _emptied(split, 2 * pair.count))
+    return fold(pair.length, step, _emptied(split, 2 * pair.length))
 
 
 def mlpt(instance: Instance, pair: Pair, split: Split) -> Split:
@@ -85,7 +85,7 @@ def mlpt(instance: Instance, pair: Pair, split: Split) -> Split:
         first, second = _sizes(instance, pair, position)
         return first - second, -first
 
-    queue = sort(fold(pair.count, lambda i, queue: put(queue, i, i), split.scratch), pair.count, rank)
+    queue = sort(fold(pair.length, lambda i, queue: put(queue, i, i), split.scratch), pair.length, rank)
 
     # The first node takes from the front of the queue and the second from the back. Among equals both want the
     # front one, so the second works forwards through the last run of equals, from `cursor` to `end`.
@@ -103,13 +103,13 @@ def mlpt(instance: Instance, pair: Pair, split: Split) -> Split:
         split = _give(instance, pair, split, at(queue, jnp.where(from_run, cursor, front)), to_second)
         return split, front + ~from_run, run, cursor + from_run, end
 
-    split = _emptied(split, 2 * pair.count + sorting_work(pair.count))
-    split = fold(pair.count, step, (split._replace(scratch=jnp.zeros(0, int)), integer(0), *(pair.count,) * 3))[0]
+    split = _emptied(split, 2 * pair.length + sorting_work(pair.length))
+    split = fold(pair.length, step, (split._replace(scratch=jnp.zeros(0, int)), integer(0), *(pair.length,) * 3))[0]
     return split._replace(scratch=queue)
 
 
 def _total(instance: Instance, pair: Pair) -> Array:
-    return fold(pair.count, lambda position, total: total + _sizes(instance, pair, position)[0], jnp.zeros(()))
+    return fold(pair.length, lambda position, total: total + _sizes(instance, pair, position)[0], jnp.zeros(()))
 
 
 def _fill(instance: Instance, pair: Pair, split: Split, target: Array, last: Array) -> Split:
@@ -119,13 +119,13 @@ def _fill(instance: Instance, pair: Pair, split: Split, target: Array, last: Arr
         fits = split.first_load + _sizes(instance, pair, position)[0] <= target
         return _give(instance, pair, split, position, ~((position == last) | (fits & (position < last))))
 
-    return fold(pair.count, step, _emptied(split, pair.count))
+    return fold(pair.length, step, _emptied(split, pair.length))
 
 
 def bfd(instance: Instance, pair: Pair, split: Split) -> Split:
     """Fill the first node, longest task first, to the capacity of a bin or else to half the pooled load."""
     target = instance.capacity if instance.problem == "bin-packing" else _total(instance, pair) / 2
-    return _fill(instance, pair, split, target, pair.count)
+    return _fill(instance, pair, split, target, pair.length)
 
 
 def best_bfd(instance: Instance, pair: Pair, split: Split) -> Split:
@@ -142,10 +142,10 @@ def best_bfd(instance: Instance, pair: Pair, split: Split) -> Split:
         closer = (reached > target) & (reached - target < least)
         return jnp.where(reached <= target, reached, mark), *pick(closer, (reached - target, position), (least, last))
 
-    mark, least, last = fold(pair.count, step, (jnp.zeros(()), jnp.array(jnp.inf, float), pair.count))
+    mark, least, last = fold(pair.length, step, (jnp.zeros(()), jnp.array(jnp.inf, float), pair.length))
     under = (mark == target) if packing else (target - mark <= least)
-    split = split._replace(work=split.work + pair.count)
-    return _fill(instance, pair, split, target, jnp.where(under, pair.count, last))
+    split = split._replace(work=split.work + pair.length)
+    return _fill(instance, pair, split, target, jnp.where(under, pair.length, last))
 
 
 def move_or_swap(
@@ -156,11 +156,11 @@ def move_or_swap(
     def separate(position: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         sides, queue, own = state
         other = at(assignment, at(pair.tasks, position)) == pair.second
-        slot = jnp.where(other, pair.count - 1 - (position - own), own)
+        slot = jnp.where(other, pair.length - 1 - (position - own), own)
         return put(sides, other, position), put(queue, position, slot), own + ~other
 
     start: tuple[Array, ...] = (split.sides, split.scratch, integer(0))
-    sides, queue, own = fold(pair.count, separate, start)
+    sides, queue, own = fold(pair.length, separate, start)
     now = at(loads, pair.first), at(loads, pair.second)
 
     def moved(slot: Array, real: Array) -> tuple[Array, Array]:
@@ -171,21 +171,21 @@ def move_or_swap(
         out = moved(leaving, leaving < own)
 
         def inner(coming: Array, best: tuple) -> tuple:
-            back = moved(coming, coming < pair.count)
+            back = moved(coming, coming < pair.length)
             after = now[0] - out[0] + back[0], now[1] + out[1] - back[1]
             rank = judge(*after)
             return when(before(rank, best[0]), lambda _: (rank, after, leaving, coming), best)
 
-        return fold(pair.count + 1, inner, best, start=own)
+        return fold(pair.length + 1, inner, best, start=own)
 
-    _, after, leaving, coming = fold(own + 1, outer, (judge(*now), now, own, pair.count))
+    _, after, leaving, coming = fold(own + 1, outer, (judge(*now), now, own, pair.length))
     sides = when(leaving < own, lambda sides: put(sides, 1, at(queue, leaving)), sides)
-    sides = when(coming < pair.count, lambda sides: put(sides, 0, at(queue, coming)), sides)
-    return Split(*after, split.work + 2 * own * (pair.count - own) + pair.count, sides, queue)
+    sides = when(coming < pair.length, lambda sides: put(sides, 0, at(queue, coming)), sides)
+    return Split(*after, split.work + 2 * own * (pair.length - own) + pair.length, sides, queue)
 
 
 def apply_split(pair: Pair, sides: Array, assignment: Array) -> Array:
     def step(position: Array, assignment: Array) -> Array:
         return put(assignment, jnp.where(at(sides, position) == 1, pair.second, pair.first), at(pair.tasks, position))
 
-    return fold(pair.count, step, assignment)
+    return fold(pair.length, step, assignment)

@@ -180,7 +180,7 @@ def _unrelated_min_min(instance: Instance) -> Solution:
         def visit(task: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             nodes, finishes, best, earliest, work = state
 
-            def refresh(known: tuple[Array, ...]) -> tuple[Array, ...]:
+            def refresh(known: tuple) -> tuple:
                 node, (finish,) = argmin(instance.nodes, lambda n: (at(loads, n) + size_on(instance, task, n),))
                 return put(known[0], node, task), put(known[1], finish, task), known[2] + instance.nodes
 
@@ -195,6 +195,12 @@ def _unrelated_min_min(instance: Instance) -> Solution:
         node = at(nodes, task)
         return nodes, put(finishes, jnp.inf, task), put(loads, finish, node), node, work
 
-    start = (no_assignment(instance), jnp.zeros(instance.max_tasks), no_loads(instance), integer(0), jnp.zeros(()))
+    start: tuple = (
+        no_assignment(instance),
+        jnp.zeros(instance.max_tasks),
+        no_loads(instance),
+        integer(0),
+        jnp.zeros(()),
+    )
     assignment, *_, work = fold(instance.tasks, step, start)
     return Solution(assignment, work)

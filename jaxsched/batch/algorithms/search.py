@@ -97,13 +97,14 @@ def _pool(instance: Instance, layout: Layout, first: Array, second: Array, old: 
         take = (mine < left_end) & ((other >= right_end) | (heads[0] < heads[1]))
         return routes.pooled(instance, pair, at(layout.order, jnp.where(take, *heads))), mine + take
 
-    empty = old._replace(first=first, second=second, count=integer(0))
+    empty = old._replace(first=first, second=second, length=integer(0))
     return fold(left_end - left + right_end - right, step, (empty, left))[0]
 
 
 def _follow(instance: Instance, layout: Layout, pair: Pair, route: Array, split: Split, judge: Judge) -> Split:
     """Split a pair by one route."""
     swap = partial(routes.move_or_swap, assignment=layout.assignment, loads=layout.loads, judge=judge)
+    ways: dict[int, Callable[..., Split]]
     ways = {LPT: routes.lpt, MLPT: routes.mlpt, BFD: routes.bfd, BEST_BFD: routes.best_bfd, NS: swap}
     for bit, way in ways.items():
         split = once(route == bit, partial(way, instance, pair), split)
@@ -135,7 +136,7 @@ def _examine(instance: Instance, layout: Layout, chosen: Array, first: Array, se
 
     if instance.problem == "bin-packing":
         chosen = jnp.where((old[0] > 0) & (old[1] > 0), chosen, 0)
-    split = scan.split._replace(work=scan.split.work + pair.count)
+    split = scan.split._replace(work=scan.split.work + pair.length)
     _, split, (route, new) = lax.while_loop(lambda state: state[0] != 0, attempt, (chosen, split, (integer(-1), old)))
     new_loads = put(put(scan.new_loads, new[0], first, second, 0), new[1], first, second, 1)
     return Scan(put(scan.found, route, first, second), new_loads, pair, split)

@@ -1,0 +1,150 @@
+"""`best`, the lower bounds and exact scoring."""
+
+import csv
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.optimize import linprog
+
+from jaxsched import InputError, Instance, generate_instances, read_instances, run_pool, solve_instance
+from jaxsched.batch import bounds
+from jaxsched.batch.instance import PROBLEMS, UNRELATED
+from tests.batch import plain
+
+
+def lower_bound(instance):
+    scaled, unit, whole = bounds.in_units(instance)
+    return bounds.bound_in_units(scaled, whole).value * (1 if instance.problem == "bin-packing" else unit)
+
+
+@st.composite
+def tiny(draw, problem):
+    tasks, nodes = draw(st.integers(1, 6)), draw(st.integers(1, 4))
+    shape = (tasks, nodes) if problem in UNRELATED else (tasks,)
+    sizes = np.reshape(draw(st.lists(st.integers(0, 20), min_size=math.prod(shape), max_size=math.prod(shape))), shape)
+    # Whole numbers, a common factor, short decimals and long ones take different paths.
+    unit = draw(st.sampled_from([1, 6, 0.25, 2.0**-70]))
+    capacity = draw(st.integers(20, 45) if problem == "bin-packing" else st.sampled_from([None, None, 25]))
+    return Instance.of(problem, sizes * unit, nodes, capacity and (capacity + 0.5 * (unit < 0.1)) * unit)
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_no_bound_is_above_the_optimum(problem, data):
+    instance = data.draw(tiny(problem))
+    optimum = plain.optimum(instance)
+    assert 0 <= lower_bound(instance) <= (math.inf if optimum is None else optimum * (1 + 1e-12))
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_best_gives_true_answers(problem, data):
+    instance = data.draw(tiny(problem))
+    answer, sizes = solve_instance(instance, time_limit=0.03), plain.table(instance)
+    assert answer.objective == pytest.approx(plain.objective(problem, sizes, answer.assignment.tolist()), rel=1e-12)
+    assert answer.feasible == (max(plain.loads_of(sizes, answer.assignment)) <= instance.capacity)
+    assert not answer.feasible or answer.lower_bound <= answer.objective
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_best_finds_a_planted_optimum_and_stops_there(problem):
+    """Six nodes filled exactly by four tasks each, and on unrelated nodes slower anywhere else."""
+    random = np.random.default_rng(0)
+    sizes = random.integers(40, 60, (6, 3))
+    sizes = np.column_stack([sizes, 200 - sizes.sum(1)]).ravel()
+    if problem in UNRELATED:
+        sizes = sizes[:, None] + random.integers(0, 2, (24, 6)) * (np.arange(24)[:, None] // 4 != np.arange(6))
+    instance = Instance.of(problem, sizes, *((None, 200) if problem == "bin-packing" else (6, None)))
+    answer = solve_instance(instance, time_limit=30)
+    assert answer.objective == {"bin-packing": 6, "load-balance": 0, "unrelated-balance": 1200}.get(problem, 200)
+    assert (answer.gap, answer.feasible) == (0, True)
+    assert answer.work > 1_000  # the start was not enough
+
+
+def test_known_bounds():
+    assert lower_bound(Instance.of("makespan", [5, 5, 5, 5, 5], 2)) == 15
+    assert lower_bound(Instance.of("makespan", [0.3, 0.3, 0.4, 0.1], 2)) == pytest.approx(0.6)
+    assert lower_bound(Instance.of("load-balance", [10, 1, 1, 1], 3)) == pytest.approx(np.std([10, 2, 1]))
+    assert lower_bound(Instance.of("bin-packing", [34] * 9, capacity=100)) == 5
+    assert lower_bound(Instance.of("bin-packing", [0.1, 0.2] * 50, capacity=0.3)) == 50
+
+
+def test_the_climb_comes_close_to_the_lp_and_never_passes_it():
+    sizes = np.random.default_rng(0).random((60, 1)) * np.sort(np.random.default_rng(1).random((60, 5)))
+    loads = np.hstack([np.diag(row) for row in sizes])
+    once = np.pad(np.kron(np.eye(60), np.ones(5)), [(0, 0), (0, 1)])
+    lp = linprog(np.eye(301)[-1], np.column_stack([loads, -np.ones(5)]), np.zeros(5), once, np.ones(60)).fun
+    assert lower_bound(Instance.of("unrelated-makespan", sizes)) == pytest.approx(lp, rel=1e-7)
+    assert 0.999 * lp < bounds._climb(sizes, False, math.inf).value / 5 <= lp * (1 + 1e-9)
+
+
+def test_ffd_packs_the_textbook_list_into_three_bins():
+    answer = solve_instance(Instance.of("bin-packing", [44, 6, 24, 6, 24, 8, 22, 8, 17, 21], capacity=60), "ffd")
+    assert (answer.objective, answer.feasible, answer.loads.tolist()) == (3, True, [60, 60, 60])
+
+
+@pytest.mark.parametrize("name", ["ff", "ffd", "bfd", "greedy", "best"])
+@pytest.mark.parametrize(
+    ("sizes", "capacity"),
+    [([0.1, 0.2], 0.3), ([36.6, 36.6, 26.8], 100), ([333333333, 333333333, 333333335], 1000000001), ([0.1] * 30, 3)],
+)
+def test_sizes_that_fill_a_bin_exactly_fit_in_it(name, sizes, capacity):
+    answer = solve_instance(Instance.of("bin-packing", sizes, capacity=capacity), name)
+    assert (answer.objective, answer.lower_bound, answer.feasible) == (1, 1, True)
+
+
+@pytest.mark.parametrize("name", ["ffd", "best"])
+def test_a_hair_too_much_does_not_fit(name):
+    sizes = [0.5000000000000001, 0.5]
+    assert sum(sizes) == 1 < sum(Fraction(str(size)) for size in sizes)
+    answer = solve_instance(Instance.of("bin-packing", sizes, capacity=1), name, time_limit=0.05)
+    assert (answer.objective, answer.feasible) == (2, True)
+
+
+def test_an_oversized_item_is_infeasible_and_the_rest_are_packed():
+    answer = solve_instance(Instance.of("bin-packing", [70, 30, 30, 20, 40], capacity=60), time_limit=30)
+    assert (answer.feasible, sorted(answer.loads)) == (False, [60, 60, 70])
+    assert math.isnan(answer.gap)
+
+
+@pytest.mark.parametrize("problem", ["unrelated-makespan", "bin-packing"])
+def test_subsystems_keep_to_their_own_tasks_and_nodes(problem):
+    instance = generate_instances(problem, 1, nodes=7, tasks=50, capacity=1000)[0]
+    answer = solve_instance(instance, "greedy", subsystems=3)
+    first, second, third = np.split(answer.assignment, [17, 34])
+    assert first.max() < second.min() <= second.max() < third.min()
+    assert answer.feasible
+    if instance.unrelated:
+        assert answer.objective == plain.objective(problem, plain.table(instance), answer.assignment.tolist())
+        assert answer.work == 17 * 3 + 17 * 2 + 16 * 2
+        with pytest.raises(InputError, match="1 to 7"):
+            solve_instance(instance, "greedy", subsystems=8)
+
+
+def reference(shared, name):
+    with open(shared / "reference" / f"{name}.csv") as file:
+        return {row.pop("instance"): {key: float(x) for key, x in row.items()} for row in csv.DictReader(file)}
+
+
+def test_mct_min_min_and_the_lp_reproduce_the_published_values(shared):
+    for name, row in reference(shared, "unrelated-makespan").items():
+        instance = read_instances(shared / "data/unrelated-makespan" / name, "unrelated-makespan")[name]
+        objectives = run_pool(instance, ["greedy", "min-min"]).objective[0]
+        assert objectives == pytest.approx([row["mct"], row["min_min"]], abs=6e-4)
+        assert lower_bound(instance) == pytest.approx(row["lp_bound"], abs=0.051)
+
+
+@pytest.mark.parametrize(("problem", "count", "tight"), [("makespan", 98, 75), ("bin-packing", 80, 79)])
+def test_bounds_on_the_public_sets_stay_under_the_optima(shared, problem, count, tight):
+    optima = reference(shared, problem)
+    files = (shared / "data" / problem).iterdir()
+    found = {name: lower_bound(each) for path in files for name, each in read_instances(path, problem).items()}
+    assert len(found) == count
+    assert all(bound <= optima[name]["optimum"] for name, bound in found.items())
+    assert sum(bound == optima[name]["optimum"] for name, bound in found.items()) >= tight

@@ -1,0 +1,174 @@
+"""Generators, costs, and the running of many instances."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxsched import ALGORITHMS, Algorithm, InputError, Instance, generate_instances, log_cost, run_pool, train_drl
+from jaxsched.batch import pool
+from jaxsched.batch.algorithms import policy
+from jaxsched.batch.algorithms.search import local_search
+from jaxsched.batch.instance import PROBLEMS
+from jaxsched.runtime.runs import load_tree
+from tests.batch import plain
+
+
+@pytest.mark.parametrize(
+    ("problem", "low", "high"), list(zip(PROBLEMS, [30, 30, 1000, 10, 10], [120, 120, 50_000, 100, 100], strict=True))
+)
+def test_generators_follow_table_7(problem, low, high):
+    batch = generate_instances(problem, 4000)
+    sizes = batch.sizes[batch.sizes > 0]
+    assert (sizes.min(), sizes.max(), batch.tasks.max()) == (low, high, 100)
+    assert len(sizes) == np.sum(batch.tasks * (batch.nodes if batch.unrelated else 1))
+    assert set(batch.capacity) == {1000 if problem == "bin-packing" else np.inf}
+    if problem != "bin-packing":
+        assert set(batch.nodes) == set(range(2, 21))
+        assert (batch.tasks - batch.nodes).min() == 0
+
+
+@pytest.mark.parametrize("high", [9, 10])
+def test_triangular_counts_follow_equation_18(high):
+    nodes = generate_instances("makespan", 50_000, nodes=(2, high), tasks=(None, 12), triangular=True).nodes
+    values = np.arange(2, high + 1)
+    expected = 4 * np.minimum(values - 2, high - values) / ((high - 2) ** 2 - (high - 2) % 2)
+    assert np.bincount(nodes, minlength=high + 1)[2:] / 50_000 == pytest.approx(expected, abs=0.007)
+
+
+def test_mixed_ranges_are_equally_likely_and_seeds_differ():
+    batch = generate_instances("makespan", 4000, nodes=[(2, 3), (50, 90)], sizes=lambda r, shape: r.random(shape))
+    assert np.mean(batch.nodes <= 3) == pytest.approx(0.5, abs=0.03)
+    assert batch.sizes.max() < 1
+    one, same, other = (generate_instances("makespan", 9, seed).tasks.tolist() for seed in (1, 1, (1, 2)))
+    assert one == same != other
+
+
+def test_log_cost():
+    weights = np.array([[0.5, 0.25], [0, 0]])
+    costs = log_cost(np.array([[10.0, 20], [1, 2]]), np.array([[4000.0, 8000], [1, 2]]), weights, work_unit=0.001)
+    assert costs == pytest.approx(np.log([[7, 13], [1, 1]]))
+    assert log_cost(3, 5, (1, 1)) == pytest.approx(np.log(9))
+
+
+@pytest.mark.parametrize("sizes", [(0, 5), (1, 2**36)])
+def test_lanes_give_what_single_instances_give(sizes):
+    batch, names = (
+        generate_instances("makespan", 150, nodes=(1, 32), tasks=(1, 128), sizes=sizes),
+        ["lpt", "spt", "greedy"],
+    )
+    together = run_pool(batch, names, assignments=True)
+    apart = [run_pool(batch[first : first + 50], names, assignments=True) for first in (0, 50, 100)]
+    assert pool.lanes.schedule._cache_size() >= 1
+    np.testing.assert_array_equal(together.assignment, np.concatenate([part.assignment for part in apart]))
+    np.testing.assert_array_equal(together.work, np.concatenate([part.work for part in apart]))
+
+
+def test_mixed_problems_and_sizes_keep_their_order_and_compile_once():
+    small, large = (generate_instances("makespan", 3, tasks=tasks) for tasks in (30, 200))
+    given = [small[0], generate_instances("bin-packing", 2), Instance.stack([large[0], small[1], large[2]])]
+    outcomes = run_pool(given, ["lpt", "ffd"], assignments=True)
+    assert outcomes.applicable[:, 0].tolist() == [True, False, False, True, True, True]
+    for row, instance in {0: small[0], 3: large[0], 4: small[1], 5: large[2]}.items():
+        sizes = plain.table(instance)
+        expected = plain.place(sizes, plain.longest_first(sizes), plain.earliest_finish)
+        assert outcomes.assignment[row, 0].tolist() == expected + [-1] * (200 - len(expected))
+    compiled, done = pool._run_block._cache_size(), []
+    run_pool(generate_instances("makespan", 40, 1, tasks=(20, 500)), "lpt", progress=done.append)
+    assert (pool._run_block._cache_size(), sum(done)) == (compiled, 40)
+
+
+def test_seeds_and_rows_decide_the_draws():
+    twins = [generate_instances("makespan", 1, tasks=60, nodes=9)[0]] * 2
+    first, again, other = (run_pool(twins, "random", seed=seed, assignments=True).assignment for seed in (5, 5, 6))
+    assert (first == again).all()
+    assert (first != other).any()
+    assert (first[0] != first[1]).any()
+
+
+@pytest.mark.parametrize(
+    ("problem", "name"),
+    [("unrelated-balance", "mlpt-ns"), ("makespan", "aco-ga"), ("bin-packing", "pso"), ("unrelated-makespan", "drl")],
+)
+def test_an_algorithm_is_a_pure_function_whatever_its_padding(problem, name):
+    batch = generate_instances(problem, 6, nodes=(2, 5), tasks=(None, 19))
+    keys = jax.random.wrap_key_data(np.column_stack([np.zeros(6), np.arange(6)]).astype(np.uint32))
+    with pool.on_host():
+        direct = jax.jit(jax.vmap(ALGORITHMS[name].solve))(batch, keys)
+    pooled = run_pool(batch, name, assignments=True)
+    real = pooled.assignment[:, 0] >= 0
+    np.testing.assert_array_equal(np.asarray(direct.assignment)[real], pooled.assignment[:, 0][real])
+    np.testing.assert_array_equal(np.asarray(direct.work), pooled.work[:, 0])
+
+
+def test_algorithms_also_run_in_single_precision():
+    instance = generate_instances("makespan", 1, nodes=4, tasks=20)[0]
+    assignment = jax.jit(ALGORITHMS["mlpt-ga"].solve)(instance, jax.random.key(0)).assignment
+    assert plain.objective("makespan", plain.table(instance), assignment.tolist()) < 1.05 * instance.sizes.sum() / 4
+
+
+def test_a_budget_sets_the_work():
+    instance = generate_instances("makespan", 1, nodes=5, tasks=40)
+    work = run_pool(instance, [ALGORITHMS["ga-random"].with_budget(generations=n) for n in (10, 30)]).work[0]
+    assert work[1] - work[0] == 20 * 19 * (40 + 5)
+
+
+def snake(instance, key):
+    rank = jnp.argsort(jnp.argsort(-instance.sizes))
+    turn = rank % (2 * instance.nodes)
+    return jnp.minimum(turn, 2 * instance.nodes - 1 - turn), instance.tasks
+
+
+def test_a_users_algorithm_joins_the_pool_and_can_start_a_search():
+    mine = Algorithm("snake", ("makespan",), snake)
+    improved = Algorithm("snake-ns", ("makespan",), local_search, mine, settings=ALGORITHMS["ns"].settings)
+    outcomes = run_pool(Instance.of("makespan", [9, 5, 4, 3, 1], 2), [mine, improved, "lpt"])
+    assert outcomes.algorithms == ("snake", "snake-ns", "lpt")
+    assert (outcomes.objective[0].tolist(), outcomes.work[0, 0]) == ([13, 12, 12], 5)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (lambda instance, key: (jnp.full(instance.max_tasks, instance.nodes), 1), "does not exist"),
+        (lambda instance, key: (jnp.full(instance.max_tasks, -1), 1), "does not exist"),
+        (lambda instance, key: (jnp.zeros(instance.max_tasks), 1), "integer node"),
+    ],
+)
+def test_a_faulty_algorithm_is_refused(method, message):
+    with pytest.raises(InputError, match=message):
+        run_pool(Instance.of("makespan", [1, 2], 2), Algorithm("faulty", ("makespan",), method))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Instance.of("span", [1], 1), "choose from makespan"),
+        (lambda: Instance.of("makespan", [1, -2], 2), r"sizes\[1\] is -2"),
+        (lambda: Instance.of("makespan", [1, np.nan], 2), r"sizes\[1\] is nan"),
+        (lambda: Instance.of("makespan", [1, 2]), "number of nodes"),
+        (lambda: Instance.of("makespan", np.ones(100_001), 2), "100,000 tasks"),
+        (lambda: Instance.of("unrelated-makespan", [[1, 2], [3]]), "equal length"),
+        (lambda: Instance.of("bin-packing", [1]), "capacity"),
+        (lambda: generate_instances("makespan", 5, nodes=(150, 200)), "tasks cannot range"),
+        (lambda: run_pool(Instance.of("makespan", np.ones(30_000), 2), "aco"), "at most 20,000 tasks"),
+        (lambda: run_pool(Instance.of("makespan", [1], 2), "nothing"), "choose from random"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_training_teaches_the_network_to_prefer_fast_nodes(tmp_path):
+    def batch(seed):
+        return generate_instances("unrelated-balance", 4, seed, nodes=3, tasks=8)
+
+    train_drl(map(batch, range(40)), 40, tmp_path / "weights.safetensors")
+    parameters = load_tree(tmp_path / "weights.safetensors", policy.shipped_parameters("unrelated-balance"))
+
+    def trained(instance, key):
+        return policy.follow(instance, lambda features: policy.scores(parameters, features))
+
+    objective = run_pool(batch(99), [Algorithm("trained", ("unrelated-balance",), trained), "greedy"]).objective
+    assert objective[:, 0].mean() < 1.05 * objective[:, 1].mean()
