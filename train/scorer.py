@@ -6,6 +6,7 @@ It sees only generated settings, drawn at random below. No trace, and none of th
 import argparse
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,12 @@ HYPERPARAMETERS = {
     "episode_jobs": 1536,
     "learning_rate": 0.05,
     "noise": 0.15,
+}
+# The second stage goes on from the first with smaller steps, and with more fleets of up to 10 machines, where a
+# single choice matters most.
+STAGES: dict[str, tuple[dict[str, Any], int]] = {
+    "first": ({}, 0),
+    "second": ({"from_shipped": True, "learning_rate": 0.03, "episodes": 20, "epochs": 25}, 10),
 }
 
 
@@ -77,18 +84,26 @@ def draw_setting(rng: np.random.Generator) -> tuple[jaxsched.Workload, jaxsched.
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/shipped-scorer"), help="the run folder")
+    parser.add_argument("--out", type=Path, default=Path("runs/shipped-scorer"), help="the folder for both stages")
     out = parser.parse_args().out
     rng = np.random.default_rng(0)
-    jaxsched.train_dispatch(
-        "scorer",
-        [draw_setting(rng) for _ in range(SETTINGS)],
-        hyperparameters=HYPERPARAMETERS,
-        out=out,
-        resume=True,
-        progress=lambda done, total: print(f"epoch {done} of {total}", flush=True),
-    )
-    shutil.copyfile(out / "weights.safetensors", Path(jaxsched.__file__).parent / "learn" / "scorer.safetensors")
+    for stage, (changes, most_machines) in STAGES.items():
+        settings = [draw_setting(rng) for _ in range(SETTINGS)]
+        if most_machines:
+            more = (draw_setting(rng) for _ in range(SETTINGS))
+            settings += [(workload, fleet) for workload, fleet in more if fleet.machines <= most_machines]
+            settings = [settings[index] for index in rng.permutation(len(settings))]
+        jaxsched.train_dispatch(
+            "scorer",
+            settings,
+            hyperparameters=HYPERPARAMETERS | changes,
+            out=out / stage,
+            resume=True,
+            progress=lambda done, total: print(f"epoch {done} of {total}", flush=True),
+        )
+        shutil.copyfile(
+            out / stage / "weights.safetensors", Path(jaxsched.__file__).parent / "learn/scorer.safetensors"
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsched.dispatch.policy import Observation, Policy
+from jaxsched.dispatch.policy import Observation, Policy, machine_index
 from jaxsched.errors import InputError
 from jaxsched.formats.policies import PolicyLike, load_policies
 from jaxsched.learn.networks import Chooser
@@ -22,14 +22,14 @@ INPUTS = {
     "length": "[] the job's seconds on a matching machine of speed 1",
     "deadline": "[] seconds from now; infinity for none",
     "gap": "[] seconds since the last job arrived",
-    "memory": "[4] zeros at first, then the last call's next_memory",
-    "machine_memory": "[machines] zeros at first, then the last call's next_machine_memory",
+    "memory": "[numbers] zeros at first, then the last call's next_memory",
+    "machine_memory": "[rows, machines] zeros at first, then the last call's next_machine_memory",
 }
 OUTPUTS = {
     "machine": "[] the choice, from 0",
     "cost": "[machines] the choice has the lowest",
-    "next_memory": "[4]",
-    "next_machine_memory": "[machines]",
+    "next_memory": "[numbers]",
+    "next_machine_memory": "[rows, machines]",
 }
 
 
@@ -53,20 +53,24 @@ def export_onnx(policy: PolicyLike, path: str | Path, *, index: int = 0, overwri
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists; name another file, or pass --overwrite")
     chooser: Any = chosen.act
-    layout = jax.tree.structure(chosen.init(chosen.params, 1))
+    # However a policy names its memory, the file has one vector of its numbers and one table of its rows.
+    leaves, layout = jax.tree.flatten(chosen.init(chosen.params, 1))
+    ranks = [leaf.ndim for leaf in leaves]
 
     def decide(backlog: Array, execution: Array, match: Array, slots: Array, *rest: Array) -> tuple[Array, ...]:
-        length, deadline, gap, *remembered = rest
-        unused, count = jnp.zeros_like(slots), jnp.asarray(backlog.shape[0])
-        seen = Observation(length, deadline, count, gap, count, backlog, execution, match, unused, slots, unused)
-        memory = jax.tree.unflatten(layout, [*remembered[0], remembered[1]] if remembered else [])
-        memory, cost = chooser.costs(chosen.params, *jax.tree.map(lambda leaf: leaf[..., None], (memory, seen)))
-        cost, *leaves = (leaf[..., 0] for leaf in (cost, *jax.tree.leaves(memory)))
-        return cost.argmin(), cost, *((jnp.stack(leaves[:-1]), leaves[-1]) if leaves else ())
+        length, deadline, gap, *packed = rest
+        index, count = machine_index(slots), jnp.asarray(backlog.shape[0])
+        seen = Observation(length, deadline, count, gap, count, backlog, execution, match, index, slots, index)
+        memory = jax.tree.unflatten(
+            layout, [jax.lax.index_in_dim(packed[r], ranks[:i].count(r), keepdims=False) for i, r in enumerate(ranks)]
+        )
+        results = chooser.decide(chosen.params, *jax.tree.map(lambda leaf: leaf[..., None], (memory, seen)))
+        *kept, machine, cost = (leaf.squeeze(-1) for leaf in jax.tree.leaves(results))
+        return machine, cost, *(jnp.stack([leaf for leaf in kept if leaf.ndim == rank]) for rank in range(len(packed)))
 
     each = jax.export.symbolic_shape("machines") if chosen.machines is None else (chosen.machines,)
     shapes = [(each, np.float32), (each, np.float32), (each, bool), (each, np.int32), *[((), np.float32)] * 3]
-    shapes += [((layout.num_leaves - 1,), np.float32), (each, np.float32)] if layout.num_leaves else []
+    shapes += [((ranks.count(0),), np.float32), ((ranks.count(1), *each), np.float32)] if ranks else []
     traced = jax.make_jaxpr(decide)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     inputs, outputs = list(INPUTS)[: len(shapes)], list(OUTPUTS)[: len(traced.out_avals)]
     model = to_model(traced, inputs, outputs, "backlog")

@@ -69,16 +69,21 @@ class Graph:
         result: Any = equation.outvars[0].aval
         if inner := given.get("jaxpr", given.get("call_jaxpr")):
             return self.inline(inner, inputs)
+        if kind == "and" and result.dtype != bool:
+            return self.add("BitwiseAnd", *inputs)
         if kind in PLAIN:
             return self.add(PLAIN[kind], *inputs)
         if kind in REDUCTIONS:
             return self.add(REDUCTIONS[kind], inputs[0], self.constant(given["axes"]), keepdims=0)
         match kind:
-            case "argmin":
+            case "optimization_barrier":
+                return inputs
+            case "iota" if given["dimension"] == 0:
+                size = self.add("Squeeze", self.shape(result.shape[:1]))
+                column = self.add("Range", self.constant(0), size, self.constant(1))
+                column = self.add("Reshape", column, self.constant([-1, *[1] * (result.ndim - 1)]))
                 return self.add(
-                    "Cast",
-                    self.add("ArgMin", inputs[0], axis=given["axes"][0], keepdims=0),
-                    to=_onnx_type(result.dtype),
+                    "Cast", self.add("Expand", column, self.shape(result.shape)), to=_onnx_type(result.dtype)
                 )
             case "select_n":
                 return self.add("Where", inputs[0], inputs[2], inputs[1])

@@ -63,9 +63,9 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
             return [FIXED[policy]]
         # Flax and Optax are imported only for a network: they would add a second to every command.
         if policy == "scorer":
-            from jaxsched.learn.scorer import scorer
+            from jaxsched.learn.scorer import shipped
 
-            return [scorer()]
+            return [shipped()]
         path, _, name = policy.rpartition(":")
         if path.endswith(".py"):
             return [_from_file(path, name)]

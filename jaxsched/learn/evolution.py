@@ -62,7 +62,7 @@ class Evolving(NamedTuple):
 
 
 def init(config: Evolution, key: Array) -> Evolving:
-    weights = scorer.scorer().params if config.from_shipped else scorer.first_weights(key)
+    weights = scorer.shipped().params if config.from_shipped else scorer.first_weights(key)
     return Evolving(weights, optax.scale_by_adam().init(weights))
 
 

@@ -78,20 +78,20 @@ class Network(nn.Module):
 
 @dataclass(frozen=True)
 class Chooser:
-    """The `act` of a trained policy: the machine that `costs(params, memory, observation)` rates lowest."""
+    """The `act` of a trained policy, from `decide(params, memory, observation) -> (memory, machine, costs)`."""
 
-    costs: Callable[[Any, Any, Observation], tuple[Any, Array]]
+    decide: Callable[[Any, Any, Observation], tuple[Any, Array, Array]]
 
     def __call__(self, params: Any, memory: Any, seen: Observation, key: Array) -> tuple[Any, Array]:
-        memory, cost = self.costs(params, memory, seen)
-        return memory, seen.lowest(cost)
+        return self.decide(params, memory, seen)[:2]
 
 
 @cache
 def greedy(network: Network, inputs: str) -> Chooser:
     """Acting on the highest Q-value. It is cached so that all seeds of a run share compiled code."""
 
-    def costs(params: Any, memory: None, seen: Observation) -> tuple[None, Array]:
-        return None, -network.apply({"params": params["network"]}, encode(inputs, seen, params["unit"])).T
+    def decide(params: Any, memory: None, seen: Observation) -> tuple[None, Array, Array]:
+        cost = -network.apply({"params": params["network"]}, encode(inputs, seen, params["unit"])).T
+        return None, seen.lowest(cost), cost
 
-    return Chooser(costs)
+    return Chooser(decide)

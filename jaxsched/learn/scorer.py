@@ -5,6 +5,7 @@ would finish there than on the best one, plus the network's output. So zero weig
 the output is bounded no queue can run away.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.dynamics import ROUNDING
-from jaxsched.dispatch.policy import Batched, Observation
+from jaxsched.dispatch.policy import Batched, Observation, one_hot, pick
 from jaxsched.learn.networks import Chooser
 from jaxsched.runtime.runs import load_arrays
 
 SHIPPED = Path(__file__).with_name("scorer.safetensors")
 HIDDEN, MACHINE_FEATURES, FLEET_FEATURES = 12, 11, 11
 RECENT_JOBS = 200
+RESPONSE_LIMIT, GUARD_JOBS = 1.04, 100_000
 TINY = 1e-20
 
 
@@ -153,15 +155,54 @@ def costs(weights: Any, recent: Recent, seen: Observation) -> tuple[Recent, Arra
     return recent, jnp.where(allowed, cost, jnp.inf)
 
 
-act = Chooser(costs)
+def _decide(weights: Any, recent: Recent, seen: Observation) -> tuple[Recent, Array, Array]:
+    recent, cost = costs(weights, recent, seen)
+    return recent, seen.lowest(cost), cost
+
+
+act = Chooser(_decide)
+
+
+class Guarded(NamedTuple):
+    recent: Recent
+    credit: Array  # seconds of response that may yet be spent
+    shadow: Array  # [machines] the backlogs that earliest-finish would have now
+
+
+def _decide_guarded(weights: Any, memory: Guarded, seen: Observation) -> tuple[Guarded, Array, Array]:
+    """Simulate earliest-finish on the side, and act as it does while our responses are over RESPONSE_LIMIT x its.
+
+    Shipped weights meet workloads unlike any that they were trained on. The shadow knows one slot for each machine,
+    so a fleet with more runs unguarded.
+    """
+    recent, cost = costs(weights, memory.recent, seen)
+    response = jnp.where(seen.slots > 0, seen.response, jnp.inf)
+    cost = jnp.where(((memory.credit < 0) & (seen.slots.max(axis=0) == 1))[None], response, cost)
+    machine = seen.lowest(cost)
+    shadow = jnp.maximum(memory.shadow - seen.gap[None], 0)
+    theirs = jnp.where(seen.slots > 0, shadow + seen.execution, jnp.inf)
+    earned = RESPONSE_LIMIT * theirs.min(axis=0) - pick(response, one_hot(machine, cost))
+    shadow = jnp.where(one_hot(seen.lowest(theirs), cost), theirs, shadow)
+    return Guarded(recent, memory.credit * (1 - 1 / GUARD_JOBS) + earned, shadow), machine, cost
+
+
+_guarded_act = Chooser(_decide_guarded)
+
+
+def _start_guarded(params: Any, machines: int) -> Guarded:
+    return Guarded(no_arrivals(params, machines), jnp.zeros(()), jnp.zeros(machines))
 
 
 def weight_shapes() -> dict[str, Any]:
     return jax.eval_shape(first_weights, jax.random.key(0))
 
 
-def scorer(weights: Any = None, name: str = "scorer") -> Batched:
-    """The policy with these weights, or with the shipped ones."""
-    if weights is None:  # the file is a run folder's, of one seed
-        weights = {name: load_arrays(SHIPPED)[f"weights/{name}"][0] for name in ("bias", "fleet", "machine", "output")}
+def scorer(weights: Any, name: str = "scorer") -> Batched:
     return Batched(act, no_arrivals, weights, name, sees="backlogs, lengths, deadlines")
+
+
+def shipped() -> Batched:
+    """The built-in policy. Its file is that of a run folder with one seed."""
+    arrays = load_arrays(SHIPPED)
+    weights = {name: arrays[f"weights/{name}"][0] for name in ("bias", "fleet", "machine", "output")}
+    return replace(scorer(weights), act=_guarded_act, init=_start_guarded)

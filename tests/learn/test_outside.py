@@ -20,7 +20,8 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 model, seen = onnxruntime.InferenceSession(sys.argv[1], options), dict(np.load(sys.argv[2]))
 names, chosen, margins = [one.name for one in model.get_inputs()], seen.pop("machine"), []
-memory = [np.zeros(4, np.float32), np.zeros(seen["backlog"].shape[1], np.float32)]
+sizes = lambda shape: [seen["backlog"].shape[1] if size == "machines" else size for size in shape]
+memory = [np.zeros(sizes(one.shape), np.float32) for one in model.get_inputs()[7:]]
 for job, theirs in enumerate(chosen):
     machine, cost, *memory = model.run(None, dict(zip(names, [seen[name][job, ...] for name in names[:7]] + memory)))
     margins.append(-1 if machine == theirs else cost[theirs] - cost[machine])

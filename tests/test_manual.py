@@ -1,0 +1,58 @@
+"""The manual's own examples run."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_tutorial_on_a_small_log_of_the_same_shape(tmp_path):
+    rng, rows = np.random.default_rng(0), 600
+    log = {
+        "gmt_create": pd.Timestamp("2024-11-15")
+        + pd.to_timedelta(rng.exponential(15, rows).cumsum().round(), unit="s"),
+        "predict_type": rng.choice(["TXT_2_IMG", "IMG_2_IMG"], rows),
+        "exec_time_seconds": rng.gamma(2, 14, rows).round(),
+        "negative_prompt_length": rng.choice([26, np.nan], rows),
+    }
+    pd.DataFrame(log).to_csv(tmp_path / "lora_request_trace.csv", index=False)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = "".join(blocks("docs/tutorial.md", "sh"))
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
+    assert "the smallest fleet that meets success=0.99" in printed
+    assert "1 stream of 180 jobs on 3 machines" in printed
+    assert (tmp_path / "results/four/report.html").exists()
+    (call,) = blocks("docs/tutorial.md", "python")
+    assert subprocess.check_output([sys.executable, "-c", call], cwd=tmp_path, text=True) == "send it to machine 1\n"
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [("README.md", "earliest-finish"), ("docs/compare.md", "best_fit"), ("docs/training.md", "discount=0.9")],
+)
+def test_python_examples(page, expected, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks(page, "python"):
+        exec(block, {})
+    assert expected in capsys.readouterr().out
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
