@@ -3,6 +3,7 @@
 import re
 import warnings
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ import pandas as pd
 from jaxsched.batch.instance import MAX_CELLS, MAX_SIZE, MAX_TASKS
 from jaxsched.errors import InputError, InputWarning
 from jaxsched.formats.cells import Column, matches
-from jaxsched.formats.tables import Table, name_key, read_table
+from jaxsched.formats.tables import Table, name_key, open_text, read_table
 
 NAME_WORDS = ("name", "task", "job", "item", "id", "label", "index", "file", "test")
 NAME_COLUMNS = [*NAME_WORDS, *(word + end for word in NAME_WORDS for end in ("name", "id", "s"))]
 SIZE_COLUMNS = ["size", "time", "length", "duration", "weight", "load", "runtime", "processingtime", "demand"]
+NOTE_COLUMNS = ("note", "notes", "remark", "remarks", "comment", "comments", "description")
 TOTALS = ("total", "sum", "grandtotal", "totals")
 NUMERIC = r"[+\-\x{2212}]?[.,]?\d[\d.,' ]*([eE][+-]?\d+)?"
 
@@ -95,17 +97,31 @@ def _size_column(table: Table, others: list[int]) -> int:
 
 
 def _check_header(table: Table, labels: list[int], sizes: list[int]) -> None:
-    """Refuse a first row of data, which would be lost as a header; and row numbers, which would become a node."""
+    """Refuse a first row of data, which would be lost as a header, and text or row numbers in place of a node."""
     headings = [table.names[i] for i in sizes]
     titled = any(name_key(table.names[i]) in (*NAME_COLUMNS, "") for i in labels)
     if any(map(_is_number, headings)) and not (titled and len(sizes) > 1):
         raise InputError(f"{table.path} starts with numbers and not names; put a header such as task,size above them")
+    for i in sizes:
+        if len(sizes) > 1 and not _numeric(table.cells[i]).any():
+            why = "is not a number; if that column is no node, name those that are with --column"
+            raise table.column(i).fault(np.ones(1, bool), why)
     first = table.cells[sizes[0]]
     if not labels and len(sizes) > 1 and len(first) > 2 and _counts(first.tolist()):
         raise InputError(
             f"{table.path}: column {headings[0]!r} may be a node or number the tasks; "
             "call it task, or name each node's column with --column"
         )
+
+
+def _warn_of_blanks(table: Table) -> None:
+    """In a lone column, a missing size looks like a blank line."""
+    with open_text(table.path) as file:
+        lines = islice(enumerate(file, 1), table.rows[0] - 2, table.rows[-1])
+        blank = next((row for row, line in lines if not line.strip(' ",;\t\n')), None)
+    if blank:
+        message = f"{table.path}, row {blank}: blank rows are no tasks; if a size is missing there, fill it in"
+        warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def _is_total(path: Path, label: str, last: np.ndarray, rest: np.ndarray) -> bool:
@@ -121,7 +137,7 @@ def read_task_table(path: Path, unrelated: bool, columns: list[str]) -> Parsed:
         raise InputError("this problem has one size for each task; pass --column once")
     chosen = [table.names.index(table.column(name).name) for name in columns]
     labels = _name_columns(table, chosen)
-    others = [i for i in range(len(table.names)) if i not in labels]
+    others = [i for i, name in enumerate(table.names) if i not in labels and name_key(name) not in NOTE_COLUMNS]
     if not len(table) and not any(map(_is_number, table.names)):
         raise InputError(f"{path} has no tasks under its header")
     if not others:
@@ -133,6 +149,8 @@ def read_task_table(path: Path, unrelated: bool, columns: list[str]) -> Parsed:
             raise InputError(f"{path} has one size for each task, and this problem needs a column for each node")
     if len(table) * len(chosen) > MAX_CELLS:
         raise InputError(f"{path} has {len(table) * len(chosen):,} sizes, past the limit of {MAX_CELLS:,}")
+    if len(table.names) == 1:
+        _warn_of_blanks(table)
     headings = [table.names[i] or f"column {i + 1}" for i in chosen]
     by_row = np.arange(len(table) * len(chosen)).reshape(len(chosen), -1).T.ravel()
     text = pd.concat([table.cells[i] for i in chosen]).take(by_row).reset_index(drop=True)

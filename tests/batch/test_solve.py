@@ -48,6 +48,7 @@ def test_a_saved_table_reads_as_the_clean_one(saved, text):
     [
         ("task,cpu,gpu\na,4,2.5\nb,1,9\nc,3,3\n", "m.csv"),
         ("cpu;gpu\n4;2,5\n1;9\n3;3\n", "m.csv"),
+        ("task,cpu,Remarks,gpu\na,4,slow,2.5\nb,1,,9\nc,3,see 2,3\n", "m.csv"),
         (",0,1\n0,4,2.5\n1,1,9\n2,3,3\n", "m.csv"),
         ("job,cpu,gpu,Total\n7,4,2.5,6.5\n8,1,9,10\n9,3,3,6\n", "m.csv"),
         ("3 2 0\n4\n2.5\n1\n9\n3\n3\n", "m.0"),
@@ -78,6 +79,18 @@ def test_bin_packing_layouts(saved):
     assert (instance.sizes.tolist(), instance.capacity) == ([4, 5, 6], 10)
 
 
+@pytest.mark.parametrize(("text", "row"), [("size\n\n1\n2\n", 2), ('size\n1\n""\n2\n\n', 3)])
+def test_a_blank_in_a_lone_column_is_pointed_out(saved, text, row):
+    with pytest.warns(InputWarning, match=f"row {row}: blank"):
+        assert only(saved(text), "makespan", nodes=2).sizes.tolist() == [1, 2]
+
+
+def test_columns_can_be_chosen(saved):
+    path = saved("no,gpu,owner,cpu\n1,2.5,x,4\n2,9,y,1\n3,3,z,3\n")
+    assert only(path, "unrelated-makespan", columns=["CPU", "gpu"]).sizes.tolist() == MATRIX
+    assert only(path, "makespan", nodes=2, columns=["cpu"]).sizes.tolist() == [4, 1, 3]
+
+
 def test_brauns_matrices_without_a_header(saved):
     with pytest.warns(InputWarning, match="512 tasks on 16 nodes"):
         assert only(saved("1.5\n" * 8192, "u.0"), "unrelated-makespan").sizes.shape == (512, 16)
@@ -100,6 +113,7 @@ def test_brauns_matrices_without_a_header(saved):
         ("unrelated-makespan", "t.csv", "task,cpu,gpu\na,1,2\nb,3\n", "row 3 has 2 cells"),
         ("unrelated-makespan", "t.csv", "task,cpu,gpu\na,1,2\nb,3,x\n", "row 3: gpu 'x'"),
         ("unrelated-makespan", "t.csv", "cpu,gpu\n1,2\nx,3\n", "row 3: cpu 'x'"),
+        ("unrelated-makespan", "t.csv", "task,cpu,gpu,owner\na,1,2,x\n", "row 2: owner 'x'.*--column"),
         ("unrelated-makespan", "t.csv", "a,1,2\nb,3,4\n", "put a header"),
         ("unrelated-makespan", "t.csv", "no,cpu,gpu\n1,5,6\n2,5,6\n3,5,6\n", "may be a node or number the tasks"),
         ("unrelated-makespan", "t.csv", TASKS, "a column for each node"),
