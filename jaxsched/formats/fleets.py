@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxsched.dispatch.fleet import Fleet, Group
 from jaxsched.errors import InputError
-from jaxsched.formats.tables import open_text
+from jaxsched.formats.opening import open_text
 
 FORMAT = 1
 

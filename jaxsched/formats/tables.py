@@ -1,16 +1,12 @@
 """Delimited text as people save it, and CSV that is safe to open in a spreadsheet."""
 
 import csv
-import gzip
 import re
-import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -19,6 +15,7 @@ import pyarrow.csv
 
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import Column
+from jaxsched.formats.opening import open_text, reading
 from jaxsched.runtime.files import replacing
 
 HEAD_ROWS = 100
@@ -36,26 +33,6 @@ def find_column(path: Path, names: Collection[str], name: str) -> int | None:
     if len(found) > 1:
         raise InputError(f"{path}: {len(found)} columns are called {name!r}; rename all but one")
     return found[0] if found else None
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn the failures of opening, unzipping and decoding a file into a message that names it."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, 'CSV UTF-8')") from error
-    except (OSError, EOFError, zlib.error, csv.Error) as error:
-        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
-
-
-@contextmanager
-def open_text(path: str | Path) -> Iterator[TextIO]:
-    """Open UTF-8 text, gzipped if its name ends in .gz."""
-    path = Path(path)
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
-        yield file
 
 
 @dataclass(frozen=True)

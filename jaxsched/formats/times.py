@@ -24,13 +24,13 @@ ROWS_AT_ONCE = 500_000
 
 
 def durations(column: Column) -> np.ndarray:
-    """Numbers, or [D-]HH:MM:SS as seconds; NaN where missing."""
+    """Numbers, or [D-]HH:MM:SS as seconds; NaN where missing, as a negative time of that form is."""
     if column.values.dtype.kind == "m":
         return column.values.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
     if pd.api.types.is_numeric_dtype(column.values) or not matches(column.text(), ".*:.*").any():
         return column.numbers()
     parts = column.text().str.extract(f"^{CLOCK}$")
-    bad = parts["hours"].isna().to_numpy(bool) & ~column.missing()
+    bad = parts["hours"].isna().to_numpy(bool) & ~column.missing() & ~matches(column.text(), r"-[\d:.-]+")
     if bad.any():
         raise column.fault(bad, "is not [D-]HH:MM:SS; write every row that way, or every row in seconds")
     days, hours, minutes, seconds = (

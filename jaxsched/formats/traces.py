@@ -19,14 +19,15 @@ from jaxsched.dispatch.fleet import type_key
 from jaxsched.dispatch.trace import Trace
 from jaxsched.errors import InputError, InputWarning
 from jaxsched.formats.cells import MISSING, Column
-from jaxsched.formats.tables import Table, check_rows, find_column, name_key, open_text, read_table, reading
+from jaxsched.formats.opening import open_text, reading
+from jaxsched.formats.tables import Table, check_rows, find_column, name_key, read_table
 from jaxsched.formats.times import PER_SECOND, arrivals, durations
 
 ROLES = ("arrival", "length", "type", "deadline")
-SWF_FIELDS = (
-    "job arrival wait length processors cpu_time memory requested_processors requested_time requested_memory "
-    "status user group executable queue partition preceding_job think_time"
-).split()  # fmt: skip
+SWF_FIELDS = [
+    "job", "arrival", "wait", "length", "processors", "cpu_time", "memory", "requested_processors", "requested_time",
+    "requested_memory", "status", "user", "group", "executable", "queue", "partition", "preceding_job", "think_time",
+]  # fmt: skip
 LINES_AT_ONCE = 100_000
 TEXT = pd.ArrowDtype(pa.string())
 

@@ -34,7 +34,8 @@ class QLearning:
     adversarial_rate: float = 0.0001
 
     def __post_init__(self) -> None:
-        for name, most in (("epochs", 10_000), ("epoch_steps", 10**6), ("streams", 2**16), ("hidden", 4096), ("batch", 2**16), ("replay", 10**7), ("target_interval", 10**9)):  # fmt: skip
+        sizes = {"epochs": 10_000, "epoch_steps": 10**6, "streams": 2**16, "hidden": 4096, "batch": 2**16}
+        for name, most in (sizes | {"replay": 10**7, "target_interval": 10**9}).items():
             check_number(name, getattr(self, name), 1, most, whole=True)
         for name in ("learning_starts", "pretraining_steps", "adversarial_epoch"):
             check_number(name, getattr(self, name), 0, 10**6, whole=True)

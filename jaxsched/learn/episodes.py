@@ -18,7 +18,7 @@ class Setting(NamedTuple):
 
 
 def episode(setting: Setting, seed: int, numbers: np.ndarray, steps: int) -> Job:
-    """Jobs [steps, numbers] of these training streams, whose numbers may be negative. A trace loops from a random job."""
+    """Jobs [steps, numbers] of these training streams; a number may be negative. A trace loops from a random job."""
     source, streams = setting.source, (numbers + 2 * MAX_STREAMS).astype(np.int32)
     if isinstance(source, Trace):
         places = np.array([np.random.default_rng([seed, stream]).integers(source.jobs) for stream in streams])

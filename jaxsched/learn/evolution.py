@@ -36,14 +36,14 @@ class Evolution:
     Past r = `allowance` the price is `excess_price` more.
     """
 
-    price: float = 0.5
+    price: float = 0.33
     allowance: float = 1.04
     excess_price: float = 0.0
     epochs: int = 10
     generations: int = 20  # in an epoch
-    episodes: int = 4  # in a generation
+    episodes: int = 6  # in a generation
     episode_jobs: int = 2048
-    learning_rate: float = 0.02
+    learning_rate: float = 0.03
     noise: float = 0.1
     from_shipped: bool = True
 

@@ -59,7 +59,8 @@ def comparison_grids(comparison: "Comparison") -> list[Grid]:
     first, settings = rows[0], comparison.settings
     names, losses = _shown(rows, list(HEADINGS)), [n for n in ("rejected", "timed_out") if any(row[n] for row in rows)]
     load = f", offered load {first['offered_load']:.0%}" if math.isfinite(first["offered_load"]) else ""
-    title = f"{counted(first['streams'], 'stream')} of {counted(first['jobs'], 'job')} on {counted(first['machines'], 'machine')}{load}"
+    streams, jobs, machines = (counted(first[f"{noun}s"], noun) for noun in ("stream", "job", "machine"))
+    title = f"{streams} of {jobs} on {machines}{load}"
     if settings["resamples"] or first["streams"] > 1:
         title += (
             f"; 95% intervals over {settings['resamples']} resamples" if settings["resamples"] else "; 95% intervals"
@@ -176,4 +177,5 @@ def comparison_answer(comparison: "Comparison") -> str:
     in_time = f"{best['success_rate']:.1%} of jobs meet their deadline, " if math.isfinite(best["success_rate"]) else ""
     mean, p99 = (figure(name, best[name]) for name in ("mean_response", "p99_response"))
     verdict = "does best" if len(comparison.rows) > 1 else "runs"
-    return f"{best['policy']} {verdict} on {counted(best['machines'], 'machine')}: {in_time}the mean response is {mean} s and p99 is {p99} s."
+    responses = f"the mean response is {mean} s and p99 is {p99} s"
+    return f"{best['policy']} {verdict} on {counted(best['machines'], 'machine')}: {in_time}{responses}."

@@ -98,7 +98,8 @@ def test_shifting_a_trace_changes_nothing(tmp_path_factory, times):
 
 
 def test_units_columns_and_nested_keys(read):
-    content = '{"at": 1700000000500, "usage": {"tokens": 30}, "slo": 2}\n{"at": 1700000000000, "usage": {"tokens": 60}, "slo": 3}'
+    content = '{"at": 1700000000500, "usage": {"tokens": 30}, "slo": 2}\n'
+    content += '{"at": 1700000000000, "usage": {"tokens": 60}, "slo": 3}'
     trace = read(
         content, "log.jsonl", {"arrival": "at", "length": "usage.tokens", "deadline": "slo"}, time_unit="ms", speed=60
     )
@@ -106,16 +107,15 @@ def test_units_columns_and_nested_keys(read):
 
 
 def test_rows_without_a_length_are_skipped_and_counted(read):
-    trace = read(
-        "arrival,length\n0,\n1,-1\n2,n/a\n3,0\n3,2-01:00:00\n".replace(",-1", ",").replace(",0\n", ",00:00:00\n")
-    )
+    trace = read("arrival,length\n0,\n1,-1\n2,n/a\n3,00:00:00\n3,2-01:00:00\n")
     assert (trace.length.tolist(), trace.skipped) == ([0, 49 * 3600], 3)
     assert read("arrival,length\n0,-1\n,\n1,0\n").skipped == 1
 
 
 def test_swf_with_comments_extra_fields_and_unknowns(read):
     trace = read(
-        "; Computer: x\n 1 1700000005 0 7 4 -1 -1 4 9 -1 1 3 1 1 2 1 -1 -1 more text\r\n2 1700000000 0 -1\n3\t1700000001 0 2.5\n ",
+        "; Computer: x\n 1 1700000005 0 7 4 -1 -1 4 9 -1 1 3 1 1 2 1 -1 -1 more text\r\n"
+        "2 1700000000 0 -1\n3\t1700000001 0 2.5\n ",
         "a.swf",
     )
     assert (trace.arrival.tolist(), trace.length.tolist(), trace.skipped) == ([0, 4], [2.5, 7], 1)
