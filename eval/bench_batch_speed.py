@@ -80,7 +80,7 @@ def large() -> Rows:
     for nodes in (100, 200):
         instance = jaxsched.generate_instances("unrelated-makespan", 1, nodes=nodes, tasks=10_000)[0]
         answer = jaxsched.solve_instance(instance, "mlpts")
-        figures = {key: getattr(answer, key) for key in ("objective", "lower_bound", "gap", "work", "seconds")}
+        figures = {key: getattr(answer, key) for key in ("objective", "lower_bound", "gap", "work")}
         rows.append({"nodes": nodes, **figures, "gigabytes": peak_gigabytes()})
     return rows
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxsched.batch.evaluate import loads_of, size_on
 from jaxsched.batch.instance import Instance
-from jaxsched.batch.scalar import at, below, draw, fold, integer, native, once, pick, put
+from jaxsched.batch.scalar import at, below, draw, fold, integer, native, once, pick, put, uniform
 
 LOOKUP = 4096  # steps in the table from a size to a task of about that size
 FAVOURITES = 8  # the cheapest nodes that an unrelated task tries
@@ -34,7 +34,7 @@ class Guide(NamedTuple):
     # On identical nodes, whose tasks are sorted by size: the first task at or above each step of size.
     # On unrelated ones: each task's favourite nodes, cheapest first.
     nearest: Array
-    fans: Array  # [max_nodes, max_tasks], on unrelated nodes: the tasks that lose least by going to each
+    fans: Array  # [max_nodes, max_tasks], on unrelated nodes: the tasks most easily drawn to or from each
 
 
 class Proposal(NamedTuple):
@@ -47,6 +47,11 @@ def _log_uniform(bits: Array, count: Array) -> Array:
     """An integer in [0, count), with each power of two about as likely."""
     octaves = 8 * count.dtype.itemsize - lax.clz(count)
     return below(bits, jnp.minimum(2 << below(bits << 24, octaves), count))
+
+
+def _early(bits: Array, count: Array) -> Array:
+    """An integer in [0, count), with half the chance on the first eighth."""
+    return integer(uniform(bits) ** 3 * count)
 
 
 def _exchange(instance: Instance, guide: Guide, assignment: Array, seen: Array, task: Array, bits: Array) -> Proposal:
@@ -82,7 +87,7 @@ def _chain(instance: Instance, guide: Guide, assignment: Array, seen: Array, tas
     kind, more = bits & 7, draw(bits, 0)
     home = at(assignment, task)
     reach = jnp.where(kind == 7, instance.tasks, jnp.minimum(3 * instance.tasks // instance.nodes + 4, instance.tasks))
-    other = at(guide.fans, home, below(more, reach))
+    other = at(guide.fans, home, _early(more, reach))
     source = at(assignment, other)
     with_other = (kind >= 2) & (source != home)
     favourite = at(guide.nearest, task, _log_uniform(more << 16 | bits >> 16, jnp.minimum(instance.nodes, FAVOURITES)))
@@ -118,7 +123,7 @@ def anneal(
         # Each node remembers a task lately seen on it, which serves as a random member without any lists to keep.
         seen = seen if instance.unrelated else put(seen, last, at(assignment, last))
         bits = draw(seed, count)
-        task = below(bits, instance.tasks)
+        task = (_early if instance.unrelated else below)(bits, instance.tasks)
         proposal = propose(instance, guide, assignment, seen, task, bits := draw(bits, 0))
         changes = [(node, at(loads, node), change) for node, change in proposal.changes]
         total = sum(rise(*each) for each in changes)

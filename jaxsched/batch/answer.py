@@ -121,6 +121,8 @@ class Solver:
         objective = float(objectives.get(problem, peak))
         feasible = math.isinf(self.instance.capacity) or peak <= Fraction(str(float(self.instance.capacity)))
         bound = float(self._bound().value * (1 if problem == "bin-packing" else self.unit))
+        if self.whole and problem.endswith("makespan") and self._bound().value < 1e14:
+            bound = float(f"{bound:.15g}")  # a short decimal, without the rounding of the product above
         if math.isclose(bound, objective, rel_tol=1e-14, abs_tol=0 if self.whole else 1e-14 * float(total)):
             bound = objective
         sums = np.array([load / unit for load in loads])

@@ -76,6 +76,8 @@ def _device_form(instance: Instance, prices: np.ndarray) -> tuple[Instance, Guid
         # Equally cheap nodes, and equally keen tasks, are shared out at random.
         losses += np.random.default_rng(0).random(losses.shape, np.float32) * np.float32(1e-6 * costs.min(1).mean())
         nearest[:tasks, :nodes] = np.argsort(losses, 1)[:, :FAVOURITES]
+        # On its cheapest node, a task ranks by what it would lose on the next, as only then is it often away.
+        losses[np.arange(tasks), nearest[:tasks, 0]] = losses[np.arange(tasks), nearest[:tasks, min(nodes - 1, 1)]]
         fans[:nodes, :tasks] = np.argsort(losses.T, 1)
     else:
         nearest, fans = np.searchsorted(instance.sizes, np.linspace(0, instance.sizes[-1], LOOKUP)), np.zeros(1, int)
@@ -95,7 +97,7 @@ def compile_best(instance: Instance) -> None:
 
 
 class Search:
-    """The best solution so far, which the workers share. On identical nodes the sizes ascend."""
+    """The best solution so far, which the workers share. Tasks are in the order that `best` gives them."""
 
     def __init__(self, instance: Instance, whole: bool, bound: Bound, deadline: float) -> None:
         self.instance, self.bound, self.deadline = instance, bound.value, deadline
@@ -212,10 +214,18 @@ class Search:
 
 def best(instance: Instance, whole: bool, bound: Bound, deadline: float, seed: int) -> tuple[np.ndarray, int]:
     """The best assignment found by `deadline` for an instance from `in_units`, and the number of proposals tried."""
-    order = np.arange(instance.tasks) if instance.unrelated else np.argsort(instance.sizes, kind="stable")
-    # An item too large for any bin gets one to itself, and the rest are packed as well as they can be.
-    largest = instance.capacity if instance.problem == "bin-packing" else np.inf
-    instance = replace(instance, sizes=np.minimum(instance.sizes[order], largest))
+    keys = instance.sizes
+    if instance.unrelated:
+        # The tasks that lose least by leaving their cheapest node come first, and are tried most.
+        second = min(int(instance.nodes) - 1, 1)
+        costs = np.partition(instance.sizes * bound.prices, second, 1)
+        keys = costs[:, second] - costs[:, 0]
+    order = np.argsort(keys, kind="stable")
+    instance = replace(instance, sizes=instance.sizes[order])
+    if packing := instance.problem == "bin-packing":
+        # An item too large for any bin gets one to itself, and the rest are packed as well as they can be.
+        capacity = instance.capacity or np.float64(1)
+        instance = replace(instance, sizes=np.minimum(instance.sizes, capacity), capacity=capacity)
     search, work = Search(instance, whole, bound, deadline), instance.sizes.size
     if not search.stop.is_set() and instance.nodes > 1 and time.perf_counter() < deadline:
         with on_host():
@@ -226,4 +236,6 @@ def best(instance: Instance, whole: bool, bound: Bound, deadline: float, seed: i
                     return search.work(padded, guide, np.random.default_rng([seed, number]))
 
             work += sum(map_blocks(run, range(workers()), search.stop))
+    if packing:
+        search.assignment[instance.sizes == 0] = search.assignment[-1]  # or one might keep a bin in use
     return search.assignment[np.argsort(order)], work

@@ -1,6 +1,6 @@
 """The five problems, and instances of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -71,6 +71,9 @@ class Instance:
 
     def __len__(self) -> int:
         return len(self.tasks)
+
+    def __iter__(self) -> Iterator["Instance"]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Instance":
         return jax.tree.map(lambda leaf: leaf[index], self)

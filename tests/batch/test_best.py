@@ -111,6 +111,7 @@ def test_an_oversized_item_is_infeasible_and_the_rest_are_packed():
     answer = solve_instance(Instance.of("bin-packing", [70, 30, 30, 20, 40], capacity=60), time_limit=30)
     assert (answer.feasible, sorted(answer.loads)) == (False, [60, 60, 70])
     assert math.isnan(answer.gap)
+    assert solve_instance(Instance.of("bin-packing", [70, 0, 70], capacity=60)).loads.tolist() == [70, 70]
 
 
 @pytest.mark.parametrize("problem", ["unrelated-makespan", "bin-packing"])

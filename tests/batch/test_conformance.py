@@ -54,7 +54,7 @@ def instances(problem):
         one(30, 6, 4e17, lambda shape: 10 ** random.uniform(-9, 17, shape)),
         one(6, 4, 5, lambda shape: random.integers(1, 9, shape) + 5 * (np.indices(shape)[0] == 2)),
     ]
-    return [*tiny, *(paper[i] for i in range(PAPER)), *awkward]
+    return [*tiny, *paper, *awkward]
 
 
 @cache
