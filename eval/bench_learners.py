@@ -39,7 +39,7 @@ def speed() -> Rows:
 
 def memory() -> Rows:
     """Short epochs: what a run holds depends on its seeds and replay, and not on how long it runs."""
-    rows = []
+    rows: Rows = []
     with tempfile.TemporaryDirectory() as folder:
         for seeds, epochs in ((16, 2), (16, 2), (16, 20), (256, 2)):
             flags = "--seeds", seeds, "--epochs", epochs, "--set=epoch_steps=2000", "--streams", 4, "--overwrite"

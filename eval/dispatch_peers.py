@@ -1,6 +1,6 @@
 """The peers of the dispatch benchmark: the same models in SimPy and Numba. Each returns a mean response."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numba
@@ -15,7 +15,7 @@ def with_simpy(gap: np.ndarray, execution: np.ndarray, slots: int = 1, least_req
     servers = [simpy.Resource(env, slots) for _ in machines]
     free_at, unfinished, responses = [0.0 for _ in machines], [0 for _ in machines], []
 
-    def job(machine: int, seconds: float) -> Iterator[Any]:
+    def job(machine: int, seconds: float) -> Generator[Any, Any, None]:
         start = env.now
         with servers[machine].request() as turn:
             yield turn
@@ -23,7 +23,7 @@ def with_simpy(gap: np.ndarray, execution: np.ndarray, slots: int = 1, least_req
         unfinished[machine] -= 1
         responses.append(env.now - start)
 
-    def source() -> Iterator[Any]:
+    def source() -> Generator[Any, Any, None]:
         for wait, seconds in zip(gap.tolist(), execution.tolist(), strict=True):
             yield env.timeout(wait)
             if least_request:

@@ -99,7 +99,7 @@ def arrive(fleet: Machines, state: State, job: Job) -> tuple[State, Observation]
         deadline=job.deadline,
         type=job.type,
         gap=job.gap,
-        machines=jnp.broadcast_to(fleet.count, length.shape),
+        machines=jnp.broadcast_to(fleet.size, length.shape),
         backlog=seen,
         execution=length[None] * _for_type(fleet.pace, job.type),
         match=_for_type(fleet.match, job.type),

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,8 +17,8 @@ MISMATCH = 2.0
 
 
 def type_key(name: str | None) -> str:
-    """Type names match whatever their letter case; the empty name is no type, which matches every type."""
-    return (name or "").strip().casefold()
+    """Type names match whatever their case or Unicode form; the empty name is no type, which matches every type."""
+    return unicodedata.normalize("NFKC", name or "").strip().casefold()
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Machines(NamedTuple):
     match: ArrayLike  # [job types, machines, streams]: no machine has a lower slowdown for this job type
     speed: ArrayLike  # [machines, streams]
     slots: ArrayLike  # [machines, streams]: 0 marks padding, which comes last
-    count: ArrayLike  # [streams]: machines that are not padding
+    size: ArrayLike  # [streams]: machines that are not padding
     queue_limit: ArrayLike | None
     timeout: ArrayLike | None
 
@@ -153,7 +154,7 @@ class Fleet:
             match=padded(slowdown == slowdown.min(axis=1, keepdims=True), bool, False),
             speed=padded(speed, np.float32, 0),
             slots=padded(self.per_machine("slots"), np.int32, 0),
-            count=np.array([self.machines], np.int32),
+            size=np.array([self.machines], np.int32),
             queue_limit=None if self.queue_limit is None else np.int32(self.queue_limit),
             timeout=None if self.timeout is None else np.float32(self.timeout),
         )

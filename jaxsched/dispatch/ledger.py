@@ -7,7 +7,7 @@ reports that job's response.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -133,12 +133,13 @@ def _pop_one_by_one(ledger: Ledger, backlog: Array) -> _Queue:
 
 def _read(array: Array, *index: Array) -> Array:
     rest = array.shape[len(index) :]
-    start, sizes = (*index, *[0] * len(rest)), (*[1] * len(index), *rest)
+    start: list[Any] = [*index, *[0] * len(rest)]
+    sizes = (*[1] * len(index), *rest)
     return jax.lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
 
 
 def _write(array: Array, value: Array, row: Array, stream: Array) -> Array:
-    start = (row, stream, *[0] * value.ndim)
+    start: list[Any] = [row, stream, *[0] * value.ndim]
     return jax.lax.dynamic_update_slice(array, value[None, None], start, allow_negative_indices=False)
 
 

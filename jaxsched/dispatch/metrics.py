@@ -39,7 +39,7 @@ class Sums(NamedTuple):
 
     def on_host(self) -> dict[str, np.ndarray]:
         parts = {name: [np.asarray(leaf) for leaf in jax.tree.leaves(x)] for name, x in self._asdict().items()}
-        return {name: np.sum(leaves, axis=0, dtype=np.float64) for name, leaves in parts.items()}
+        return {name: np.array(leaves, np.float64).sum(axis=0) for name, leaves in parts.items()}
 
 
 def no_sums(streams: int) -> Sums:

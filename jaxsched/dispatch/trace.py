@@ -54,6 +54,7 @@ class Trace:
         skipped, arrivals, lengths = len(lengths) - len(order), arrivals[order], lengths[order]
         check_number("the seconds from first to last arrival", float(arrivals[-1] - arrivals[0]), 0, 100 * MAX_SECONDS)
         check_number("the longest length, in seconds at the given speed,", float(lengths.max()), 0, MAX_SECONDS)
+        codes: np.ndarray
         if type is None:
             types, codes = [""], np.zeros(len(order), np.int32)
         elif types is None:

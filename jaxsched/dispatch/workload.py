@@ -83,7 +83,7 @@ def draw_endless(rates: Rates, lengths: str, seed: Array, streams: Array, start:
     for threshold in jnp.asarray(rates.thresholds):
         job_type += (chance >= threshold).astype(jnp.int32)
     length = rates.mean_length * LENGTHS[lengths].draw(bits("length"), jnp.asarray(rates.cv))
-    return Job(gap, length, job_type, jnp.full((steps, 1), rates.deadline))
+    return Job(jnp.asarray(gap), jnp.asarray(length), job_type, jnp.full((steps, 1), rates.deadline))
 
 
 @partial(jax.jit, static_argnames=("lengths", "steps"))

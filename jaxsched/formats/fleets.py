@@ -33,7 +33,9 @@ def _group(number: int, table: Mapping[str, Any]) -> Group:
 def _from_toml(text: str) -> Fleet:
     content = tomllib.loads(text)
     if (version := content.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"format is {version!r} and this version reads {FORMAT}; upgrade jaxsched")
+        raise InputError(
+            f"format is {version!r} and this version reads the number {FORMAT}; mend it, or upgrade jaxsched"
+        )
     _check_keys(content, ("group", "slowdown", "queue_limit", "timeout", "format"))
     groups = content.pop("group", None)
     if not isinstance(groups, list) or not groups or not all(isinstance(group, dict) for group in groups):

@@ -52,12 +52,14 @@ class Graph:
         return self.add("Concat", *(self.constant([s]) if isinstance(s, int) else self.length for s in sizes), axis=0)
 
     def inline(self, function: Any, inputs: Sequence[str]) -> list[str]:
-        jaxpr, constants = getattr(function, "jaxpr", function), getattr(function, "consts", ())
+        jaxpr: Any = getattr(function, "jaxpr", function)
+        constants = getattr(function, "consts", ())
         names = dict(zip(jaxpr.invars, inputs, strict=True))
         names |= {v: self.constant(c, v.aval.dtype) for v, c in zip(jaxpr.constvars, constants, strict=True)}
 
         def name(atom: Any) -> str:
-            return self.constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else names[atom]
+            dtype = atom.aval.dtype
+            return self.constant(atom.val, dtype) if isinstance(atom, Literal) else names[atom]
 
         for equation in jaxpr.eqns:
             results = self.translate(equation, [name(atom) for atom in equation.invars])
@@ -117,7 +119,7 @@ def to_model(function: ClosedJaxpr, inputs: list[str], outputs: list[str], symbo
         graph.nodes.append(helper.make_node("Identity", [result], [name]))
     declared = [list(map(_declared, *pair)) for pair in ((inputs, function.in_avals), (outputs, function.out_avals))]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "policy", *declared),
+        helper.make_graph(graph.nodes, "policy", declared[0], declared[1]),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="jaxsched",

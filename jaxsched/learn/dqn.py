@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsched.dispatch.dynamics import COMPLETED, State, arrive, initial_state, step
+from jaxsched.dispatch.dynamics import COMPLETED, Outcome, State, arrive, initial_state, step
 from jaxsched.dispatch.fleet import Machines
 from jaxsched.dispatch.jobs import Job
 from jaxsched.dispatch.policy import Act, Batched, Policy, act_on_streams, one_hot, pick, start_memory
@@ -109,10 +109,10 @@ def _epoch(shape: Shape, fleet: Machines, unit: Array, epoch: Array, member: Any
         state, seen = arrive(fleet, state, spread(job, config.streams))
         return state, encode(config.inputs, seen, unit)
 
-    def one_step(carry: tuple[Learner, State, Array], now: dict[str, Any]) -> tuple[Any, Array]:
+    def one_step(carry: tuple[Learner, State, Array], now: dict[str, Any]) -> tuple[Any, tuple[Outcome, Array]]:
         learner, state, inputs = carry
         job = spread(now["job"], config.streams)
-        best = network.apply({"params": learner.agent.weights}, inputs).argmax(axis=-1)
+        best = network.values(learner.agent.weights, inputs).argmax(axis=-1)
         machine = jnp.where(now["random_machine"] < 0, best, now["random_machine"])
         state, outcome = step(fleet, state, job, machine)
         speed = pick(jnp.asarray(fleet.speed), one_hot(machine, state.backlog[0]))

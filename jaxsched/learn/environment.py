@@ -39,7 +39,7 @@ class Streams:
             raise InputError(f"reward must be one of {', '.join(REWARDS)}, not {reward_kind!r}")
         check_number("num_envs x jobs", count * source.jobs, 1, MAX_RECORDS, whole=True)
         check_number("estimate_error", estimate_error, 0, 3)
-        self.count, self.setting, self.seed, self.episodes = count, setting, None, 0
+        self.count, self.setting, self.seed, self.episodes = count, setting, 0, 0
         self.placed = source.jobs
         self.observation_space = gymnasium.spaces.Box(-1, 1, (input_size("bounded", fleet.machines),), np.float32)
         self.action_space = gymnasium.spaces.Discrete(fleet.machines)
@@ -72,8 +72,8 @@ class Streams:
         self._advance = advance
 
     def reset(self, seed: int | None, entropy: np.random.Generator) -> np.ndarray:
-        if seed is not None or self.seed is None:
-            self.seed, self.episodes = int(entropy.integers(2**32)) if seed is None else seed % 2**32, 0  # type: ignore[assignment]
+        if seed is not None or not self.episodes:
+            self.seed, self.episodes = int(entropy.integers(2**32)) if seed is None else seed % 2**32, 0
         source, _, error = self.setting
         streams = (self.episodes * self.count + np.arange(self.count)).astype(np.int32)
         # One job more than the episode has: the last observation is a true next state, to bootstrap from.

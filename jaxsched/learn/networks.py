@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -75,6 +75,10 @@ class Network(nn.Module):
         value, advantages = outputs[..., :1], outputs[..., 1:]
         return value + advantages - advantages.mean(axis=-1, keepdims=True)
 
+    @nn.nowrap
+    def values(self, weights: Any, inputs: Array) -> Array:
+        return cast(Array, self.apply({"params": weights}, inputs))
+
 
 @dataclass(frozen=True)
 class Chooser:
@@ -91,7 +95,7 @@ def greedy(network: Network, inputs: str) -> Chooser:
     """Acting on the highest Q-value. It is cached so that all seeds of a run share compiled code."""
 
     def decide(params: Any, memory: None, seen: Observation) -> tuple[None, Array, Array]:
-        cost = -network.apply({"params": params["network"]}, encode(inputs, seen, params["unit"])).T
+        cost = -network.values(params["network"], encode(inputs, seen, params["unit"])).T
         return None, seen.lowest(cost), cost
 
     return Chooser(decide)

@@ -77,7 +77,7 @@ def clone(network: Network, expert: Trained, inputs: Array, machines: Array, rat
     """One step of pre-training: the expert moves toward the directing policy's choices."""
 
     def loss(weights: Any) -> Array:
-        return jax.vmap(cloning_loss)(expert_network(network).apply({"params": weights}, inputs), machines).mean()
+        return jax.vmap(cloning_loss)(expert_network(network).values(weights, inputs), machines).mean()
 
     return _descend(expert, jax.grad(loss)(expert.weights), rate)
 
@@ -86,18 +86,16 @@ def learn(
     network: Network, learner: Learner, batch: Transition, rate: Array, discount: Array, imitation: Imitation
 ) -> tuple[Learner, Array]:
     """One update. The agent descends TD loss + weight x JS, and an adversarial expert ascends the second term."""
-    next_q = network.apply({"params": learner.target}, batch.next_inputs)
+    next_q = network.values(learner.target, batch.next_inputs)
 
     def loss(weights: Any, logits: Array | None) -> Array:
-        q = network.apply({"params": weights}, batch.inputs)
+        q = network.values(weights, batch.inputs)
         total = jax.vmap(td_loss, (0, 0, 0, None, 0))(q, batch.machine, batch.reward, discount, next_q).mean()
         return total if logits is None else total + imitation.weight * jax.vmap(imitation_loss)(q, logits).mean()
 
     expert, logits = learner.expert, None
     if expert is not None:
-        logits, to_weights = jax.vjp(
-            lambda w: expert_network(network).apply({"params": w}, batch.inputs), expert.weights
-        )
+        logits, to_weights = jax.vjp(lambda w: expert_network(network).values(w, batch.inputs), expert.weights)
     value, (gradient, at_logits) = jax.value_and_grad(loss, (0, 1))(learner.agent.weights, logits)
     if expert is not None:
 

@@ -22,7 +22,7 @@ from jaxsched.runtime.runs import load_arrays
 SHIPPED = Path(__file__).with_name("scorer.safetensors")
 HIDDEN, MACHINE_FEATURES, FLEET_FEATURES = 12, 11, 11
 RECENT_JOBS = 200
-RESPONSE_LIMIT, GUARD_JOBS = 1.04, 100_000
+RESPONSE_LIMIT, GUARD_JOBS = 1.03, 100_000
 TINY = 1e-20
 
 
@@ -37,7 +37,8 @@ class Recent(NamedTuple):
 
 
 def no_arrivals(params: Any, machines: int) -> Recent:
-    return Recent(*jnp.zeros(4), jnp.zeros(machines))
+    zero = jnp.zeros(())
+    return Recent(zero, zero, zero, zero, jnp.zeros(machines))
 
 
 def _share(part: Array, rest: Array) -> Array:
@@ -149,7 +150,7 @@ def first_weights(key: Array) -> Any:
 def costs(weights: Any, recent: Recent, seen: Observation) -> tuple[Recent, Array]:
     recent = remember(recent, seen)
     of_machines, of_fleet, delay, allowed = features(recent, seen)
-    score = ScoreNetwork(weights["bias"].shape[-1]).apply({"params": weights}, of_machines, of_fleet)
+    score: Any = ScoreNetwork(weights["bias"].shape[-1]).apply({"params": weights}, of_machines, of_fleet)
     # Without a deadline there is nothing to trade response time for.
     cost = jnp.where((seen.deadline < jnp.inf)[None], delay + score, seen.response)
     return recent, jnp.where(allowed, cost, jnp.inf)

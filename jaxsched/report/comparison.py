@@ -102,7 +102,7 @@ def run_options(source: Workload | Trace, streams: int | None, **others: Any) ->
 
 def describe(source: Workload | Trace, fleet: Fleet, options: Options) -> tuple[dict[str, Any], list[str]]:
     """A run's settings, and what its reader should know. It warns of job types that no machine has."""
-    notes = []
+    notes: list[str] = []
     if isinstance(source, Trace):
         workload = {**source.origin, "jobs": source.jobs, "skipped": source.skipped, "span": source.arrival[-1].item()}
         notes += source.notes
@@ -212,7 +212,8 @@ def compare(
         from jaxsched.report.breakdown import Served, outcome_of, stream_of
 
         jobs = [stream_of(source, seed, stream) for stream in range(options.recorded)]
-    rows, samples, histograms, runs = [], {}, {}, _run(flat, source, fleet, options, phase(0))
+    rows: list[dict[str, Any]] = []
+    samples, histograms, runs = {}, {}, _run(flat, source, fleet, options, phase(0))
     frames: dict[str, list[pd.DataFrame]] = {}
     for name, seeds in named.items():
         each, growing, histogram = [], False, np.zeros(1)

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 def on_cpu() -> bool:
     """Whether work goes to the CPU: for lack of an accelerator, or inside a `jax.default_device` that says so."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return (jax.default_backend() if chosen is None else getattr(chosen, "platform", chosen)) == "cpu"
 
 

@@ -97,6 +97,10 @@ def test_shifting_a_trace_changes_nothing(tmp_path_factory, times):
     assert arrivals[0] == pytest.approx([float(time - min(times)) for time in sorted(times)], abs=1e-9)
 
 
+def test_one_type_spelled_in_several_ways_is_one_type(read):
+    assert read("arrival,length,type\n0,1,caf\u00e9\n1,1,CAFE\u0301 \n").type.tolist() == [0, 0]
+
+
 def test_units_columns_and_nested_keys(read):
     content = '{"at": 1700000000500, "usage": {"tokens": 30}, "slo": 2}\n'
     content += '{"at": 1700000000000, "usage": {"tokens": 60}, "slo": 3}'
