@@ -14,6 +14,14 @@ from jaxsched.learn.selection.examples import Examples
 
 PENALTY = 10  # times the cutoff: the 10 of PAR10
 KEYS = ("instance_id", "repetition")
+# By the name of the ARFF library's exception, whose own message fails on a row that holds a percent sign.
+FAULTS = {
+    "BadDataFormat": "a row does not have one value for each attribute",
+    "BadNumericalValue": "a value is not a number",
+    "BadNominalValue": "a value is not among those that its attribute declares",
+    "BadAttributeName": "two attributes have one name",
+    "BadLayout": "expected @RELATION, then @ATTRIBUTE lines, then @DATA and rows with commas",
+}
 
 
 def _listed(value: Any) -> list[Any]:
@@ -44,7 +52,8 @@ def _table(path: Path, needed: tuple[str, ...]) -> pd.DataFrame:
         except UnicodeDecodeError:
             raise
         except arff.ArffException as error:
-            raise InputError(f"{path} is not valid ARFF: {type(error).__name__} at line {error.line}") from error
+            cause = FAULTS.get(type(error).__name__, "a declaration or a quoted value is malformed")
+            raise InputError(f"{path} is not valid ARFF at line {max(error.line, 1)}: {cause}") from error
         except (ValueError, IndexError) as error:
             raise InputError(f"{path} is not valid ARFF: {error}") from error
     spelling = {name.lower(): name for name in (*KEYS, *needed)}

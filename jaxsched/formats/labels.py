@@ -85,7 +85,7 @@ def check_labelling(
         for name, value in settings.items():
             if stored.get(name) != value:
                 cause = "another pool" if name == "algorithms" else f"{name} = {stored.get(name)}, not {value}"
-                raise InputError(f"{folder} was labelled with {cause}; keep these labels in another folder")
+                raise InputError(f"{folder} was labelled with {cause}; name another folder for the labels")
     return settings
 
 

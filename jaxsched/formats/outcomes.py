@@ -48,7 +48,10 @@ def _wide(table: Table, key: int, columns: list[int]) -> tuple[pd.DataFrame, pd.
     if (repeated := names.duplicated().to_numpy()).any():
         raise table.column(key).fault(repeated, "is on an earlier row too; give each instance one row")
     index, fold = pd.Index(names.tolist()), table.find("fold")
-    frame = pd.DataFrame({table.names[i]: table.column(i).numbers() for i in columns if i != fold}, index=index)
+    try:
+        frame = pd.DataFrame({table.names[i]: table.column(i).numbers() for i in columns if i != fold}, index=index)
+    except InputError as error:
+        raise InputError(f"{error} (every column but the instance names is read as numbers)") from error
     if fold is None:
         return frame, None
     if (missing := table.column(fold).missing()).any():

@@ -100,15 +100,3 @@ def select_algorithms(
     choices = selector.choose(features, np.concatenate([_allowed(batch) for batch in batches]))
     notes = _outside(selector, features, np.concatenate([batch.capacity for batch in batches]))
     return [Selection(selector.algorithms[i], note) for i, note in zip(choices.tolist(), notes, strict=True)]
-
-
-def select_algorithm(
-    problem: str,
-    sizes: Any,
-    nodes: int | None = None,
-    capacity: float | None = None,
-    *,
-    weights: Any = DEFAULT_WEIGHTS,
-    selector: Selector | None = None,
-) -> Selection:
-    return select_algorithms(Instance.of(problem, sizes, nodes, capacity), weights, selector)[0]

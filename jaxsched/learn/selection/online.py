@@ -64,10 +64,13 @@ class State(NamedTuple):
 
 
 def feedback_loss(logits: Row, regret: Row, tried: Mask, applicable: Mask, by_reward: Array) -> Scalar:
-    """One of the paper's two kinds of feedback: the reward, or the best of the peers' choices as a label."""
+    """One of the paper's two kinds of feedback: the reward, or the best of the peers' choices as a label.
+
+    The ranking of the peers' choices (Algorithm 6, line 7) always counts, and teaches which algorithms are ruinous.
+    """
     reward = networks.policy_gradient_loss(logits, regret, tried)
     label = networks.label_loss(logits, regret, tried, applicable, softness=0.02)
-    return jnp.where(by_reward, reward, 0.1 * label)
+    return jnp.where(by_reward, reward, 0.1 * label) + 0.05 * networks.ranking_loss(logits, regret, tried)
 
 
 @jax.jit

@@ -16,9 +16,19 @@ from jaxsched.learn.selection.networks import Mask, Params, Row
 from jaxsched.learn.selection.scaling import Scaler
 
 EPOCHS = 12
-LEARNING_RATE = 0.004
-WEIGHT_DECAY = 0.01
+WEIGHT_DECAY = 0.3
 LEAST_STEPS = 400  # so a small table gets more passes than `epochs`
+SMALL_TABLE = 10_000  # rows
+
+
+class Recipe(NamedTuple):
+    batch: int
+    steps: int  # in a round, which is one compiled loop
+    learning_rate: float
+    noise: float  # added to the inputs, so that a network cannot learn a small table by heart
+
+
+SMALL, LARGE = Recipe(64, 50, 0.002, 0.2), Recipe(256, 200, 0.004, 0.0)
 
 
 class Learner(NamedTuple):
@@ -87,10 +97,10 @@ def supervised(examples: Examples, model: str, seed: int, epochs: int = EPOCHS) 
     if (telling := np.nanmax(regret, axis=1) > 0).any():
         inputs, regret = inputs[telling], regret[telling] / np.nanmean(regret[telling])
     regret, rows = regret.astype(np.float32), len(regret)
-    batch, steps = (64, 50) if rows < 10_000 else (256, 200)  # steps in a round, which is one compiled loop
+    batch, steps, rate, noise = SMALL if rows < SMALL_TABLE else LARGE
     rounds = -(-max(epochs * rows, LEAST_STEPS * batch) // (batch * steps))
     done = (np.arange(rounds * steps).reshape(rounds, steps) + 0.5) / (rounds * steps)
-    rates = (LEARNING_RATE * np.minimum(done / 0.05, (1 + np.cos(np.pi * done)) / 2)).astype(np.float32)
+    rates = (rate * np.minimum(done / 0.05, (1 + np.cos(np.pi * done)) / 2)).astype(np.float32)
 
     def init(index: int) -> State:
         key = new_key(np.random.default_rng((seed, index)))
@@ -104,7 +114,10 @@ def supervised(examples: Examples, model: str, seed: int, epochs: int = EPOCHS) 
         (first, skip), count = divmod(round_ * steps * batch, rows), steps * batch
         passes = [order(index, epoch) for epoch in range(first, first + 1 + (skip + count - 1) // rows)]
         picked = np.concatenate(passes)[skip : skip + count].reshape(steps, batch)
-        state, loss = descend(state, inputs[picked], regret[picked], rates[round_])
+        seen = inputs[picked]
+        if noise:
+            seen += noise * np.random.default_rng((seed, index, 0, 1 + round_)).standard_normal(seen.shape, np.float32)
+        state, loss = descend(state, seen, regret[picked], rates[round_])
         return state, {"epoch": (round_ + 1) * count / rows, "loss": float(loss)}
 
     return Learner(rounds, scaler, init, advance, lambda state: state.params)
