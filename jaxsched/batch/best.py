@@ -174,7 +174,10 @@ class Search:
         if self.instance.unrelated:
             return 0.003 * 30**style * self.typical, 0.0001 * self.typical
         hot, cold = max(0.05 * 10**style * self.spacing, 0.4 * self.unit), max(0.001 * self.spacing, 0.1 * self.unit)
-        return (4 * hot**2, 4 * cold**2) if self.problem == "load-balance" else (hot, cold)
+        if self.problem != "load-balance":
+            return hot, cold
+        # Squares make the barriers between even schedules high, so the hottest cycles start far above the deviation.
+        return max(4 * hot**2, 100 ** (2 * style - 1) * self.rank[1] ** 2), 4 * cold**2
 
     def work(self, padded: Instance, guide: Guide, random: np.random.Generator) -> int:
         """One worker's cycles, each from the best so far. Returns the number of proposals.

@@ -139,7 +139,8 @@ def _load_chart(named: NamedInstance, answer: Answer, sizes: np.ndarray) -> Any:
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     row = answer_row(named, answer)
-    verdict = f"objective {_number(row['objective'])}, bound {_number(row['lower_bound'])}, {_gap(row)}"
+    verdict = f"objective {_number(row['objective'])}, bound {_number(row['lower_bound'])}"
+    verdict += {"optimal": ", optimal", "infeasible": ", infeasible", "-": ""}.get(_gap(row), f", gap {_gap(row)}")
     axes.set_title(f"{named.name[:80]}: {problem} by {answer.algorithm}\n{verdict}", loc="left", parse_math=False)
     axes.set(xlabel="bin" if problem == "bin-packing" else "node", ylabel="load, in the file's unit")
     axes.set(xlim=(-0.6, len(loads) - 0.4), ylim=(0, 1.05 * max(axes.dataLim.ymax, 1e-300)))
