@@ -1,4 +1,4 @@
-"""What the dispatch benchmarks share: clocks, commands' memory, and a table of results."""
+"""What the benchmarks share: clocks, commands' memory, and a table of results."""
 
 import argparse
 import os

@@ -29,6 +29,28 @@ if TYPE_CHECKING:
     from jaxsched.report.sizing import size as size
 
 _MODULES = {
+    "api.batch": [
+        "ALGORITHMS",
+        "Algorithm",
+        "Instance",
+        "generate_instances",
+        "log_cost",
+        "read_instances",
+        "run_pool",
+        "solve_instance",
+        "train_drl",
+    ],
+    "api.selection": [
+        "Examples",
+        "compare_selectors",
+        "cross_validate_selector",
+        "label_pool",
+        "load_selector",
+        "read_examples",
+        "run_selector",
+        "select_algorithms",
+        "train_selector",
+    ],
     "dispatch.fleet": ["Fleet", "Group"],
     "dispatch.policy": ["Observation", "Policy"],
     "dispatch.single": ["dynamics"],
@@ -48,10 +70,10 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"jaxsched.{_HOMES[name]}"), name)
-    if not name.startswith("_"):
-        for part in ("jaxsched.api.batch", "jaxsched.api.selection"):
-            if name in import_module(part).__all__:
-                return getattr(import_module(part), name)
-    raise AttributeError(f"module 'jaxsched' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxsched' has no attribute {name!r}")
+    return getattr(import_module(f"jaxsched.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

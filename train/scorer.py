@@ -26,11 +26,11 @@ HYPERPARAMETERS = {
     "learning_rate": 0.05,
     "noise": 0.15,
 }
-# The second stage goes on from the first with smaller steps, and with more fleets of up to 10 machines, where a
-# single choice matters most.
-STAGES: dict[str, tuple[dict[str, Any], int]] = {
-    "first": ({}, 0),
-    "second": ({"from_shipped": True, "learning_rate": 0.03, "episodes": 20, "epochs": 25}, 10),
+# Later stages go on from the one before with smaller steps.
+STAGES: dict[str, dict[str, Any]] = {
+    "first": {},
+    "second": {"from_shipped": True, "learning_rate": 0.03, "episodes": 20, "epochs": 25},
+    "third": {"from_shipped": True, "learning_rate": 0.03, "episodes": 16, "epochs": 14},
 }
 
 
@@ -54,13 +54,15 @@ def draw_fleet(rng: np.random.Generator, types: int, mixed_speeds: bool) -> jaxs
     return jaxsched.Fleet(groups)
 
 
-def draw_setting(rng: np.random.Generator) -> tuple[jaxsched.Workload, jaxsched.Fleet]:
+def draw_setting(rng: np.random.Generator, provisioned: bool = False) -> tuple[jaxsched.Workload, jaxsched.Fleet]:
     """Jobs of about one length under a tight deadline; or a log's, of any length, in bursts; or anything between."""
     family = rng.choice(["tight", "log", "any"], p=[0.45, 0.35, 0.2])
     types = {"tight": rng.choice([1, 2, 3], p=[0.1, 0.75, 0.15]), "log": 1, "any": rng.integers(1, 4)}[family]
     fleet = draw_fleet(rng, int(types), mixed_speeds=family == "any")
     shares = rng.dirichlet(np.full(types, 2.0))
     capacity = np.array([sum(g.count * g.speed * g.slots for g in fleet.groups if g.type == t) for t in TYPES[:types]])
+    if provisioned:
+        shares = rng.dirichlet(60 * capacity / capacity.sum())
 
     # Work that overflows its own type's machines takes twice as long, so find the rate that fills the fleet with it.
     rates = np.linspace(0, capacity.sum(), 500)[:, None] * shares
@@ -82,20 +84,30 @@ def draw_setting(rng: np.random.Generator) -> tuple[jaxsched.Workload, jaxsched.
     return workload, fleet
 
 
+def draw_settings(rng: np.random.Generator, stage: str) -> list[tuple[jaxsched.Workload, jaxsched.Fleet]]:
+    """Later stages add small fleets, where a single choice matters most; the last, ones provisioned for their mix."""
+    settings = [draw_setting(rng) for _ in range(SETTINGS)]
+    if stage == "first":
+        return settings
+    if stage == "second":
+        more = [pair for pair in (draw_setting(rng) for _ in range(SETTINGS)) if pair[1].machines <= 10]
+    else:
+        drawn = (draw_setting(rng, provisioned=True) for _ in range(3 * SETTINGS))
+        more = [
+            pair for pair in drawn if pair[1].machines <= 6 and sum(share > 0 for share in pair[0].mix.values()) > 1
+        ]
+    return [(settings + more)[index] for index in rng.permutation(len(settings) + len(more))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/shipped-scorer"), help="the folder for both stages")
+    parser.add_argument("--out", type=Path, default=Path("runs/shipped-scorer"), help="the folder for all stages")
     out = parser.parse_args().out
     rng = np.random.default_rng(0)
-    for stage, (changes, most_machines) in STAGES.items():
-        settings = [draw_setting(rng) for _ in range(SETTINGS)]
-        if most_machines:
-            more = (draw_setting(rng) for _ in range(SETTINGS))
-            settings += [(workload, fleet) for workload, fleet in more if fleet.machines <= most_machines]
-            settings = [settings[index] for index in rng.permutation(len(settings))]
+    for stage, changes in STAGES.items():
         jaxsched.train_dispatch(
             "scorer",
-            settings,
+            draw_settings(rng, stage),
             hyperparameters=HYPERPARAMETERS | changes,
             out=out / stage,
             resume=True,

@@ -2,13 +2,17 @@
 
 import sys
 import warnings
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import typer
 
 from jaxsched.cli.common import note
+from jaxsched.cli.compare import compare
+from jaxsched.cli.export import export
+from jaxsched.cli.size import size
+from jaxsched.cli.solve import solve
+from jaxsched.cli.train_dispatch import train_dispatch
+from jaxsched.cli.train_selector import train_selector
 from jaxsched.errors import InputError, InputWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,10 +24,10 @@ def jaxsched() -> None:
     """Simulate, compare and learn cloud scheduling policies."""
 
 
-for _name in ("compare", "size", "solve", "export", "train_dispatch", "train_selector"):
-    if find_spec(f"jaxsched.cli.{_name}"):
-        _command = getattr(import_module(f"jaxsched.cli.{_name}"), _name)
-        (train if "_" in _name else app).command(_name.removeprefix("train_"))(_command)
+for command in (compare, size, solve, export):
+    app.command()(command)
+train.command("dispatch")(train_dispatch)
+train.command("selector")(train_selector)
 app.add_typer(train, name="train")
 
 

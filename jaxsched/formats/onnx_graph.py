@@ -92,10 +92,14 @@ class Graph:
             case "convert_element_type":
                 return self.add("Cast", inputs[0], to=_onnx_type(result.dtype))
             case "broadcast_in_dim":
+                source: Any = equation.invars[0].aval
                 new = [axis for axis in range(result.ndim) if axis not in given["broadcast_dimensions"]]
                 ranked = self.add("Unsqueeze", inputs[0], self.constant(new)) if new else inputs[0]
-                return self.add("Expand", ranked, self.shape(result.shape))
-            case "reshape" | "squeeze":
+                grows = [size for size in result.shape if size != 1] != [size for size in source.shape if size != 1]
+                return self.add("Expand", ranked, self.shape(result.shape)) if grows else ranked
+            case "squeeze":
+                return self.add("Squeeze", inputs[0], self.constant(given["dimensions"]))
+            case "reshape":
                 return self.add("Reshape", inputs[0], self.shape(result.shape))
             case "transpose":
                 return self.add("Transpose", inputs[0], perm=list(given["permutation"]))

@@ -133,6 +133,9 @@ class ScoreNetwork(nn.Module):
         output = self.param("output", nn.initializers.zeros, (2, HIDDEN, self.variants))
         output = jnp.where(of_fleet[0][None] > 0, output[0], output[1])
         shared = bias + (fleet * jnp.stack(of_fleet)[:, None]).sum(axis=0)
+        if jax.export.is_symbolic_dim(of_machines[0].shape[0]):  # an export, where each operation has a price
+            total = shared[:, None] + (machine[:, :, None] * jnp.stack(of_machines)[:, None]).sum(axis=0)
+            return (output[:, None] * jnp.maximum(total, 0)).sum(axis=0)
         # Written out, the layer fuses with its features into one loop; as a matrix product it is too small to pay.
         score = jnp.zeros_like(of_machines[0])
         for unit in range(HIDDEN):
