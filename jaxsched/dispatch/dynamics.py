@@ -123,7 +123,8 @@ def step(fleet: Machines, state: State, job: Job, machine: Array) -> tuple[State
     soonest = backlog.min(axis=0)
     chosen = one_hot(machine, soonest)
     pace = _for_type(fleet.pace, job.type)
-    wait, execution = _positive(pick(soonest, chosen)), job.length * pick(pace, chosen)
+    # Multiplied after the pick, the execution would fuse into later sums and round differently from loop to loop.
+    wait, execution = _positive(pick(soonest, chosen)), pick(job.length[None] * pace, chosen)
 
     status = None
     if fleet.timeout is not None or fleet.queue_limit is not None:

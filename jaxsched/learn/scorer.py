@@ -23,6 +23,7 @@ SHIPPED = Path(__file__).with_name("scorer.safetensors")
 HIDDEN, MACHINE_FEATURES, FLEET_FEATURES = 12, 11, 11
 RECENT_JOBS = 200
 RESPONSE_LIMIT, GUARD_JOBS = 1.03, 100_000
+ARRIVALS_PER_QUEUED_JOB = 0.7 / (1 - 0.7)  # until a queue at 70% load is empty
 TINY = 1e-20
 
 
@@ -181,9 +182,13 @@ def _decide_guarded(weights: Any, memory: Guarded, seen: Observation) -> tuple[G
     """
     recent, cost = costs(weights, memory.recent, seen)
     response = jnp.where(seen.slots > 0, seen.response, jnp.inf)
-    cost = jnp.where(((memory.credit < 0) & (seen.slots.max(axis=0) == 1))[None], response, cost)
-    machine = seen.lowest(cost)
     shadow = jnp.maximum(memory.shadow - seen.gap[None], 0)
+    # Work queued past the shadow's longest backlog is a debt: it may delay every job until the busy period ends.
+    stranded = jnp.where(seen.slots > 0, jnp.maximum(seen.wait - shadow.max(axis=0, keepdims=True), 0), 0).sum(axis=0)
+    arrivals = ARRIVALS_PER_QUEUED_JOB * shadow.sum(axis=0) / (recent.work + TINY)
+    debt = arrivals * stranded / seen.machines.astype(jnp.float32)
+    cost = jnp.where(((memory.credit < debt) & (seen.slots.max(axis=0) == 1))[None], response, cost)
+    machine = seen.lowest(cost)
     theirs = jnp.where(seen.slots > 0, shadow + seen.execution, jnp.inf)
     earned = RESPONSE_LIMIT * theirs.min(axis=0) - pick(response, one_hot(machine, cost))
     shadow = jnp.where(one_hot(seen.lowest(theirs), cost), theirs, shadow)

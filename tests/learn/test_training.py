@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import pandas as pd
 import pytest
 
 import jaxsched as js
-from jaxsched.learn import agents, dqn
+from jaxsched.learn import agents, dqn, scorer
 from jaxsched.learn.dqn_settings import QLearning
 from jaxsched.learn.episodes import Setting
 from jaxsched.runtime.runs import load_arrays
@@ -62,6 +63,14 @@ def test_the_shipped_scorer_serves_any_size_and_time_scale():
         assert ours["success_rate"] > rule["success_rate"] and ours["mean_response"] < 1.05 * rule["mean_response"]
         results.append(ours["success_rate"])
     assert results[1] == results[2]
+
+
+def test_the_guard_holds_bad_weights_near_earliest_finish():
+    shipped = scorer.shipped()
+    perverse = shipped.params | {"output": -10 * shipped.params["output"]}
+    policies = [scorer.scorer(perverse, "bare"), dataclasses.replace(shipped, params=perverse), "earliest-finish"]
+    bare, guarded, rule = (row["mean_response"] for row in js.compare(policies, SKEWED, streams=8).rows)
+    assert bare > 1.5 * rule and guarded < 1.05 * rule
 
 
 def test_a_seed_depends_on_no_other_and_a_diverging_one_spoils_none():
