@@ -15,6 +15,13 @@ import pandas as pd
 
 RESULTS = Path(__file__).with_name("results")
 Rows = list[dict[str, Any]]
+# A child's peak memory starts at its parent's, so a small process stands between the benchmark and a command.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -31,16 +38,11 @@ def fastest(works: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[
 
 def command(*arguments: object, cache: Path) -> tuple[float, float]:
     """The seconds and peak gigabytes of a `jaxsched` command, with its compiled code kept in `cache`."""
-    start = time.perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, "-m", "jaxsched", *map(str, arguments)],
-        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)},
-        stdout=subprocess.DEVNULL,
+    line = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "jaxsched", *map(str, arguments)]
+    taken, peak = map(
+        float, subprocess.check_output(line, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}).split()
     )
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise RuntimeError(f"jaxsched {arguments} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return taken, peak / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def run_parts(name: str, parts: Mapping[str, Callable[[], Rows]], about: str | None) -> None:
