@@ -25,7 +25,6 @@ def rejax_dueling(seeds: int, steps: int = 16_384) -> float:
     algorithm = DQN.create(
         env="CartPole-v1",
         agent="DuelingQNetwork",
-        agent_kwargs={"hidden_layer_sizes": (20,)},
         total_timesteps=steps,
         eval_freq=steps,
         skip_initial_evaluation=True,
@@ -34,7 +33,9 @@ def rejax_dueling(seeds: int, steps: int = 16_384) -> float:
         batch_size=32,
         buffer_size=2000,
         fill_buffer=32,
-    ).replace(eval_callback=lambda *_: 0)
+    )
+    # rejax fixes the layers' sizes when it creates the network, so they are changed afterwards.
+    algorithm = algorithm.replace(eval_callback=lambda *_: 0, agent=algorithm.agent.clone(hidden_layer_sizes=(20,)))
     keys = jax.random.split(jax.random.PRNGKey(0), seeds)
     train, argument = (algorithm.train, keys[0]) if seeds == 1 else (jax.vmap(algorithm.train), keys)
     compiled, times = jax.jit(train).lower(argument).compile(), []
