@@ -109,7 +109,7 @@ def _epoch(shape: Shape, fleet: Machines, unit: Array, epoch: Array, member: Any
         state, seen = arrive(fleet, state, spread(job, config.streams))
         return state, encode(config.inputs, seen, unit)
 
-    def one_step(carry: tuple[Learner, State, Array], now: dict[str, Any]) -> tuple[Any, tuple[Outcome, Array]]:
+    def one_step(carry: tuple[Learner, State, Array], now: dict[str, Any]) -> Any:
         learner, state, inputs = carry
         job = spread(now["job"], config.streams)
         best = network.values(learner.agent.weights, inputs).argmax(axis=-1)
@@ -130,7 +130,9 @@ def _epoch(shape: Shape, fleet: Machines, unit: Array, epoch: Array, member: Any
         return (learner, state, next_inputs), (outcome, loss)
 
     start = look(_empty_fleet(shape, fleet, jobs), jax.tree.map(lambda field: field[0], jobs))
-    (learner, _, _), (outcome, loss) = jax.lax.scan(one_step, (learner, *start), plan)
+    history: tuple[Outcome, Array]
+    (learner, _, _), history = jax.lax.scan(one_step, (learner, *start), plan)
+    outcome, loss = history
     completed = None if outcome.status is None else outcome.status == COMPLETED
     success = outcome.succeeded(plan["job"].deadline).mean()
     return learner, jnp.stack([success, outcome.response.mean(where=completed), loss.mean()])
