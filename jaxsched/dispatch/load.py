@@ -34,7 +34,7 @@ def sized_for(source: Trace, like: Fleet) -> tuple[Trace, Fleet]:
             "if lengths are not seconds pass --speed, and if arrivals are not, --time-unit"
         )
     fleet = like.resized(max(round(busy / DEFAULT_LOAD), math.floor(busy) + 1))
-    note = f"No fleet was given, so it is {fleet.machines} identical machines: the number nearest to 70% load."
+    note = f"No fleet was given, so it has the number of identical machines nearest to 70% load: {fleet.machines}."
     return replace(source, notes=[*source.notes, note]), fleet
 
 

@@ -55,7 +55,7 @@ def test_a_saved_table_reads_as_the_clean_one(saved, text):
         ("3 2 0\r\n4 2.5\r\n1 9\r\n3 3", "m.txt"),
         ("# times\n4 2.5\n1\t9\n\n3 3\n", "m.txt"),
         ("4\n2.5\n1\n9\n3\n3\n", "m.txt"),
-        (gzip.compress(b"3 2\n4\n2.5\n1\n9\n3\n3\n"), "m.txt.gz"),
+        (gzip.compress(b"3 2\n4\n2.5\n1\n9\n3\n3\n", mtime=0), "m.txt.gz"),
     ],
 )
 def test_matrices(saved, text, name):
