@@ -49,13 +49,11 @@ def airl() -> Rows:
 def scorer() -> Rows:
     rows = []
     for share, io in SETTINGS:
-        training = jaxsched.train_dispatch("scorer", *paper(share, io), grid={"price": [0.33, 0.2]})
+        training = jaxsched.train_dispatch("scorer", *paper(share, io))
         found = jaxsched.compare(
             [training, "scorer", "earliest-finish"], *paper(share, io), streams=512, breakdown=False
         )
-        for name, row in zip(
-            ("trained", "trained at price 0.2", "shipped", "earliest-finish"), found.rows, strict=True
-        ):
+        for name, row in zip(("trained", "shipped", "earliest-finish"), found.rows, strict=True):
             figures = {key: row[key] for key in ("success_rate", "success_rate_ci", "mean_response")}
             rows.append({"io_share": share, "io_machines": io, "policy": name} | figures)
     return rows

@@ -36,15 +36,15 @@ class Evolution:
     Past r = `allowance` the price is `excess_price` more.
     """
 
-    price: float = 0.33
+    price: float = 0.25
     allowance: float = 1.04
     excess_price: float = 0.0
     epochs: int = 10
     generations: int = 20  # in an epoch
     episodes: int = 6  # in a generation
     episode_jobs: int = 2048
-    learning_rate: float = 0.03
-    noise: float = 0.1
+    learning_rate: float = 0.08
+    noise: float = 0.25
     from_shipped: bool = True
 
     def __post_init__(self) -> None:
