@@ -1,22 +1,16 @@
 """The batch algorithms' speed, growth and memory. It needs the `bench` extra and an idle machine."""
 
-import resource
-import sys
 import time
 from functools import partial
 
 import numpy as np
 import prtpy
-from measuring import Rows, fastest, run_parts, seconds
+from measuring import Rows, fastest, peak_gigabytes, run_parts, seconds
 
 import jaxsched
 
 PROBLEMS = jaxsched.ALGORITHMS["greedy"].problems
 RULES = ("random", "greedy", "rr", "lpt", "spt", "bfd", "ffd", "ff")
-
-
-def peak_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def lpt() -> Rows:

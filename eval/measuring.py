@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import resource
 import subprocess
 import sys
 import time
@@ -13,7 +14,10 @@ from typing import Any
 
 import pandas as pd
 
+sys.path.append(str(Path(__file__).parents[1]))  # so that a checkout runs where jaxsched is not installed
+
 RESULTS = Path(__file__).with_name("results")
+MAXRSS_PER_GIGABYTE = 2**30 if sys.platform == "darwin" else 2**20
 Rows = list[dict[str, Any]]
 # A child's peak memory starts at its parent's, so a small process stands between the benchmark and a command.
 LAUNCHER = """
@@ -22,6 +26,11 @@ start = time.perf_counter()
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+
+
+def peak_gigabytes() -> float:
+    """Of this process so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MAXRSS_PER_GIGABYTE
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -42,10 +51,10 @@ def command(*arguments: object, cache: Path) -> tuple[float, float]:
     taken, peak = map(
         float, subprocess.check_output(line, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}).split()
     )
-    return taken, peak / (2**30 if sys.platform == "darwin" else 2**20)
+    return taken, peak / MAXRSS_PER_GIGABYTE
 
 
-def run_parts(name: str, parts: Mapping[str, Callable[[], Rows]], about: str | None) -> None:
+def run_parts(name: str, parts: Mapping[str, Callable[[], Rows]], about: str | None) -> dict[str, pd.DataFrame]:
     """Run the parts that the command line names, or all; print each, and write it as CSV as soon as it ends."""
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
@@ -54,8 +63,10 @@ def run_parts(name: str, parts: Mapping[str, Callable[[], Rows]], about: str | N
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown part {unknown.pop()}; the parts are {', '.join(parts)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
+    tables = {}
     for part in arguments.parts or parts:
-        table = pd.DataFrame(parts[part]())
+        table = tables[part] = pd.DataFrame(parts[part]())
         print(f"\n{part}\n{table.to_string(index=False, na_rep='', float_format='{:,.4f}'.format)}", flush=True)
         table = table.assign(jax=version("jax"), python=platform.python_version(), cores=os.cpu_count())
         table.to_csv(arguments.out / f"{name}-{part}.csv", index=False, float_format="%.5g")
+    return tables

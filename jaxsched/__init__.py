@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from jaxsched.report.learning import train_dispatch as train_dispatch
     from jaxsched.report.sizing import size as size
 
+__version__ = "0.1.0"
+
 _MODULES = {
     "api.batch": [
         "ALGORITHMS",

@@ -1,3 +1,3 @@
-from jaxsched.cli.main import main
+from jaxsched.cli.main import program
 
-main()
+program()

@@ -19,12 +19,13 @@ from jaxsched.batch.instance import UNRELATED, Instance, in_whole_numbers
 from jaxsched.batch.registry import ALGORITHMS, Algorithm, applicability, find_algorithm, run_stage
 from jaxsched.batch.scalar import at, fold, native, put
 from jaxsched.errors import InputError
-from jaxsched.runtime.devices import map_blocks
+from jaxsched.runtime import devices, hosts
 
 __all__ = ["ALGORITHMS", "Algorithm", "Outcomes", "applicability", "run_pool"]
 
 TASK_STEPS = np.array([128, 512, 2048, 4096, 8192, 16384, 32768, 131072])
 NODE_STEPS = np.array([32, 128, 256, 512, 1024, 2048, 8192, 32768, 131072])
+BLOCKS_PER_CORE, LEAST_ROWS = 6, 8  # blocks differ in cost, so several for each core end closer together
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Block(NamedTuple):
 @contextmanager
 def on_host() -> Iterator[None]:
     """Within this thread, compute in float64 on the CPU, where sequential loops belong."""
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64(True), devices.use_cpu():
         yield
 
 
@@ -65,7 +66,8 @@ def _block_length(problem: str, shape: tuple[int, int]) -> int:
     return max(1, min(2**16 // shape[0], 2**19 // (shape[0] * shape[1]) if problem in UNRELATED else 2**16))
 
 
-def _blocks(batches: Sequence[Instance]) -> Iterator[Block]:
+def _blocks(batches: Sequence[Instance], most_rows: int) -> list[Block]:
+    """This process's share of each kind of instance. Kinds take turns, so that cores compile different ones at once."""
     groups: dict[tuple[str, tuple[int, int]], list[tuple[Instance, np.ndarray, int]]] = defaultdict(list)
     offset = 0
     for batch in batches:
@@ -74,14 +76,16 @@ def _blocks(batches: Sequence[Instance]) -> Iterator[Block]:
             shape = int(code) >> 32, int(code) & 0xFFFFFFFF
             groups[batch.problem, shape].append((batch, np.flatnonzero(tasks << 32 | nodes == code), offset))
         offset += len(batch)
+    turns: list[tuple[int, Block]] = []
     for (problem, shape), members in groups.items():
         source = np.concatenate([np.full(len(chosen), i) for i, (_, chosen, _) in enumerate(members)])
         chosen = np.concatenate([chosen for _, chosen, _ in members])
         rows = np.concatenate([chosen + offset for _, chosen, offset in members])
-        length = _block_length(problem, shape)
-        for cut in (slice(first, first + length) for first in range(0, len(rows), length)):
-            parts = [(members[i][0], chosen[cut][source[cut] == i]) for i in np.unique(source[cut])]
-            yield Block(problem, shape, parts, rows[cut])
+        for turn, cut in enumerate(devices.cut(hosts.share(len(rows)), min(_block_length(problem, shape), most_rows))):
+            here = slice(cut.start, cut.stop)
+            parts = [(members[i][0], chosen[here][source[here] == i]) for i in np.unique(source[here])]
+            turns.append((turn, Block(problem, shape, parts, rows[here])))
+    return [block for _, block in sorted(turns, key=lambda pair: pair[0])]
 
 
 def _assemble(block: Block) -> tuple[Instance, np.ndarray]:
@@ -235,7 +239,13 @@ def run_pool(
     longest = max((batch.max_tasks for batch in batches), default=0)
     outcomes = _no_outcomes(sum(map(len, batches)), chosen, longest if assignments else None)
     with on_host():
-        for count in map_blocks(lambda block: _solve_block(block, chosen, seed, outcomes), _blocks(batches)):
+        each = -(-len(outcomes.work) // (hosts.count() * devices.workers() * BLOCKS_PER_CORE))
+        blocks = _blocks(batches, max(each, LEAST_ROWS))
+        for count in devices.map_blocks(lambda block: _solve_block(block, chosen, seed, outcomes), blocks):
             if progress:
                 progress(count)
+    own = np.concatenate([np.zeros(0, int), *(block.rows for block in blocks)])
+    hosts.fill_in([column for column in vars(outcomes).values() if isinstance(column, np.ndarray)], own)
+    if progress and hosts.count() > 1:
+        progress(len(outcomes.work) - len(own))
     return outcomes

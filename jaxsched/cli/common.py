@@ -1,10 +1,12 @@
 """What all commands share: consoles, progress, JSON output and JAX's set-up."""
 
+import inspect
 import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +17,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instea
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results in the output folder.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in the output folder.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of every random draw.")]
+
+
+def offering(
+    wrapper: Callable[..., None], command: Callable[..., None], parameters: Sequence[inspect.Parameter]
+) -> Callable[..., None]:
+    """`wrapper` under the name and help of `command`, with these parameters as its flags."""
+    flags = [one.replace(kind=one.KEYWORD_ONLY) for one in parameters]
+    wrapper = wraps(command)(wrapper)
+    wrapper.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {one.name: one.annotation for one in flags}
+    return wrapper
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -38,6 +51,7 @@ def set_up_jax() -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxsched"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # only profilers read them, and they slow down lowering
 
 
 @contextmanager

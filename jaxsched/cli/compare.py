@@ -5,11 +5,13 @@ from typing import Annotated
 import typer
 
 from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, set_up_jax, show
+from jaxsched.cli.hosts import on_hosts
 from jaxsched.cli.workload import Out, Policies, RandomTies, Streams, WorkloadFlags, option, with_workload_flags
 from jaxsched.errors import InputError
 from jaxsched.runtime.files import output_folder
 
 
+@on_hosts
 @with_workload_flags
 def compare(
     flags: WorkloadFlags,
@@ -32,6 +34,7 @@ def compare(
         output_folder(out, overwrite)
     set_up_jax()
     from jaxsched.report import comparison, text
+    from jaxsched.runtime import hosts
 
     source, fleet = flags.setting()
     with progress("Simulating") as report:
@@ -52,6 +55,6 @@ def compare(
     show(result, json, **({"by_type": result.table("by_type").to_dict("records")} if by_type else {}))
     if by_type and not json:
         print(f"\n{text.type_grid(result)}")
-    if out:
+    if out and hosts.leads():
         result.save(out, overwrite=overwrite)
         note(f"Wrote {out / 'report.html'} and the tables beside it.")

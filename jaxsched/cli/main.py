@@ -1,5 +1,6 @@
 """The `jaxsched` command."""
 
+import gc
 import sys
 import warnings
 from typing import Any
@@ -45,3 +46,12 @@ def main(arguments: list[str] | None = None) -> None:
         except (InputError, OSError) as error:
             note(f"error: {' '.join(str(error).splitlines())}")
             sys.exit(2)
+
+
+def program() -> None:
+    """`main` in a process of its own. Importing and tracing make many objects and little garbage."""
+    gc.set_threshold(50_000)
+    try:
+        main()
+    finally:
+        gc.freeze()

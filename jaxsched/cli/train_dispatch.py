@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from jaxsched.cli.common import Json, Overwrite, Resume, Seed, note, progress, set_up_jax, show
+from jaxsched.cli.hosts import on_hosts
 from jaxsched.cli.workload import Streams, WorkloadFlags, option, pairs, with_workload_flags
 from jaxsched.errors import InputError
 
@@ -22,6 +23,7 @@ def _value(text: str) -> Any:
     return text
 
 
+@on_hosts
 @with_workload_flags
 def train_dispatch(
     flags: WorkloadFlags,

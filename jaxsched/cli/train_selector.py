@@ -10,6 +10,7 @@ import typer
 from rich.table import Column, Table
 
 from jaxsched.cli.common import Json, Overwrite, Resume, Seed, console, note, print_json, progress, set_up_jax
+from jaxsched.cli.hosts import on_hosts
 from jaxsched.errors import InputError
 
 POOL_DEFAULTS = {"instances": 22_000, "nodes": "2-20", "tasks": "100", "triangular": False, "work_unit": 1.0}
@@ -56,6 +57,7 @@ def _print_table(rows: Sequence[Mapping[str, Any]], title: str) -> None:
     console().print(table)
 
 
+@on_hosts
 def train_selector(
     out: Annotated[Path, _option("The run folder.", "DIR")],
     model: Annotated[str, _option("dn1, dn2, dn3, or model1 to model5.")] = "dn3",

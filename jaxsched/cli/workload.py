@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jaxsched.cli.common import offering
 from jaxsched.errors import InputError
 
 if TYPE_CHECKING:
@@ -155,11 +155,7 @@ def with_workload_flags(command: Callable[..., None]) -> Callable[..., None]:
     shared = inspect.signature(WorkloadFlags).parameters
     own = list(inspect.signature(command).parameters.values())[1:]
 
-    @wraps(command)
     def with_flags(**values: Any) -> None:
         command(WorkloadFlags(**{name: values.pop(name) for name in shared}), **values)
 
-    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*own, *shared.values())]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {one.name: one.annotation for one in parameters}
-    return with_flags
+    return offering(with_flags, command, [*own, *shared.values()])

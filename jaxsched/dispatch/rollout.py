@@ -22,12 +22,15 @@ class Carry(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where in which streams a run of jobs stands; every draw derives from it."""
+    """Where in its streams a run of jobs stands, and its random bits [steps, streams], if it needs any.
 
-    seed: Any
-    streams: Any
+    Those are drawn beforehand: inside the scan, XLA would compute each word again for every machine.
+    """
+
     start: Any
     jobs: Any  # in a whole stream
+    keys: draws.Words | None = None  # for the policy
+    ties: Array | None = None
 
 
 def spread(job: Job, streams: int) -> Job:
@@ -48,19 +51,11 @@ def rollout(
     place: Place,
     *,
     batched: bool = True,
-    random: bool = False,
-    random_ties: bool = False,
     kept: int = 0,
 ) -> tuple[Carry, tuple[Array, Outcome | None]]:
     """Place `jobs` [steps, streams]. Returns each job's bin of response, and the first `kept` streams' outcomes."""
     choose = act_on_streams(act, batched)
-    steps = place.start + jnp.arange(len(jobs.gap))
-
-    def words(purpose: str) -> draws.Words:
-        return draws.threefry(draws.purpose_key(place.seed, purpose), place.streams[None], steps[:, None])
-
-    # Drawn outside the scan: inside, XLA would compute each word again for every machine.
-    inputs = steps, jobs, words("policy") if random else None, words("ties")[0] if random_ties else None
+    inputs = place.start + jnp.arange(len(jobs.gap)), jobs, place.keys, place.ties
 
     def scan(carry: Carry, params: Any, fleet: Machines, total: Array, inputs: Any) -> Any:
         def one_job(carry: Carry, inputs: tuple[Array, Job, Any, Array | None]) -> Any:

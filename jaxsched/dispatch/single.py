@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsched.dispatch import dynamics as model
+from jaxsched.dispatch.blocks import needs_residue
 from jaxsched.dispatch.dynamics import Outcome, State
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job
 from jaxsched.dispatch.load import with_defaults
 from jaxsched.dispatch.policy import Observation
-from jaxsched.dispatch.simulate import needs_residue
 from jaxsched.dispatch.trace import Trace
 from jaxsched.dispatch.workload import Workload
 

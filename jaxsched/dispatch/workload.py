@@ -168,5 +168,5 @@ class Workload:
     def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
         """Jobs `start` to `start + steps` of these streams, with axes [steps, streams]."""
         return _draw_chunk(
-            self.rates(), self.lengths, jnp.uint32(seed), streams, np.int32(start), steps, np.int32(self.jobs)
+            self.rates(), self.lengths, np.uint32(seed), streams, np.int32(start), steps, np.int32(self.jobs)
         )

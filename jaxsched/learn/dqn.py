@@ -17,7 +17,7 @@ from jaxsched.dispatch.policy import Act, Batched, Policy, act_on_streams, one_h
 from jaxsched.dispatch.rollout import spread
 from jaxsched.learn import qlearning
 from jaxsched.learn.dqn_settings import TRACED, QLearning
-from jaxsched.learn.episodes import Setting, episode, time_unit
+from jaxsched.learn.episodes import Setting, episodes, stack, time_unit
 from jaxsched.learn.losses import reward
 from jaxsched.learn.networks import Network, encode, greedy, input_size
 from jaxsched.learn.qlearning import Imitation, Learner, Transition
@@ -147,26 +147,29 @@ def _epochs(shape: Shape, fleet: Machines, unit: Array, epoch: Array, members: A
     return jax.tree.map(lambda leaf: leaf[None], alone)
 
 
-def stack(trees: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+def init(shape: Shape, setting: Setting, director: Policy, seeds: np.ndarray) -> Learner:
+    """A learner for each uint32 seed, with its expert pre-trained."""
 
+    def start(seed: Array, jobs: Job | None) -> Learner:
+        learner = fresh_learner(shape, seed)
+        if jobs is None:
+            return learner
+        expert = _pretrain(
+            shape,
+            director.act,
+            isinstance(director, Batched),
+            director.tracks_jobs,
+            (director.params, start_memory(director, setting.fleet.machines, DEMONSTRATION_STREAMS)),
+            setting.fleet.arrays(setting.source.types),
+            time_unit(setting),
+            (learner.expert, jobs, seed),
+        )
+        return learner._replace(expert=expert)
 
-def init(shape: Shape, setting: Setting, director: Policy, seed: int) -> Learner:
-    learner = fresh_learner(shape, np.uint32(seed))
-    if learner.expert is None:
-        return learner
-    jobs = episode(setting, seed, -1 - np.arange(DEMONSTRATION_STREAMS), DEMONSTRATIONS)
-    expert = _pretrain(
-        shape,
-        director.act,
-        isinstance(director, Batched),
-        director.tracks_jobs,
-        (director.params, start_memory(director, setting.fleet.machines, DEMONSTRATION_STREAMS)),
-        setting.fleet.arrays(setting.source.types),
-        time_unit(setting),
-        (learner.expert, jobs, np.uint32(seed)),
-    )
-    return learner._replace(expert=expert)
+    jobs = episodes(setting, seeds, -1 - np.arange(DEMONSTRATION_STREAMS), DEMONSTRATIONS) if shape.imitates else None
+    if len(seeds) > 1:
+        return jax.vmap(start)(seeds, jobs)  # type: ignore[arg-type]
+    return stack([start(*jax.tree.map(lambda leaf: leaf[0], (seeds, jobs)))])
 
 
 def train_epoch(
@@ -174,9 +177,8 @@ def train_epoch(
 ) -> tuple[Learner, Array]:
     """An epoch for each member, a seed and its hyperparameters; and its success rate, mean response and loss."""
     config = shape.config
-    numbers = epoch * config.streams + np.arange(config.streams)
-    jobs = stack([episode(setting, seed, numbers, config.epoch_steps + 1) for seed, _ in members])
     seeds = np.array([seed for seed, _ in members], np.uint32)
+    jobs = episodes(setting, seeds, epoch * config.streams + np.arange(config.streams), config.epoch_steps + 1)
     hyper = {name: np.array([getattr(own, name) for _, own in members], np.float32) for name in TRACED}
     fleet = setting.fleet.arrays(setting.source.types)
     return _epochs(shape, fleet, time_unit(setting), np.int32(epoch), (learners, jobs, seeds, hyper))

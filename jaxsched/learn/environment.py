@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsched.dispatch.blocks import needs_residue
 from jaxsched.dispatch.checks import MAX_RECORDS, check_number
 from jaxsched.dispatch.dynamics import COMPLETED, State, arrive, initial_state, step
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job, with_estimates
 from jaxsched.dispatch.load import with_defaults
 from jaxsched.dispatch.rollout import spread
-from jaxsched.dispatch.simulate import needs_residue
 from jaxsched.dispatch.trace import Trace
 from jaxsched.dispatch.workload import Workload, draw_endless
 from jaxsched.errors import InputError, needs_extra

@@ -1,7 +1,9 @@
 """The jobs that learners train on. None of them is in a stream that `compare` scores."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsched.dispatch.checks import MAX_STREAMS
@@ -17,17 +19,31 @@ class Setting(NamedTuple):
     estimate_error: float = 0.0
 
 
-def episode(setting: Setting, seed: int, numbers: np.ndarray, steps: int) -> Job:
-    """Jobs [steps, numbers] of these training streams; a number may be negative. A trace loops from a random job."""
+def episode(setting: Setting, seed: Any, numbers: np.ndarray, steps: int) -> Job:
+    """Jobs [steps, numbers] of these training streams of a uint32 seed. A trace loops from a random job.
+
+    A number may be negative.
+    """
     source, streams = setting.source, (numbers + 2 * MAX_STREAMS).astype(np.int32)
     if isinstance(source, Trace):
         places = np.array([np.random.default_rng([seed, stream]).integers(source.jobs) for stream in streams])
         jobs = source.looped(places[None] + np.arange(steps)[:, None])
     else:
-        jobs = draw_endless(source.rates(), source.lengths, np.uint32(seed), streams, np.int32(0), steps)
+        jobs = draw_endless(source.rates(), source.lengths, seed, streams, np.int32(0), steps)
     if setting.estimate_error:
-        jobs = with_estimates(jobs, np.float32(setting.estimate_error), np.uint32(seed), streams, np.int32(0))
+        jobs = with_estimates(jobs, np.float32(setting.estimate_error), seed, streams, np.int32(0))
     return jobs
+
+
+def episodes(setting: Setting, seeds: np.ndarray, numbers: np.ndarray, steps: int) -> Job:
+    """`episode` for each seed, along a first axis."""
+    if len(seeds) > 1 and isinstance(setting.source, Workload):
+        return jax.vmap(lambda seed: episode(setting, seed, numbers, steps))(seeds)
+    return stack([episode(setting, seed, numbers, steps) for seed in seeds])
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def time_unit(setting: Setting) -> np.float32:

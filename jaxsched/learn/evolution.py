@@ -80,7 +80,7 @@ def _trial(population: Any, fleet: Machines, jobs: Job, slots: int) -> tuple[Arr
     tracked = 0 if fleet.queue_limit is None else len(jobs.gap)
     state = initial_state(fleet, STREAMS, slots, noisy=jobs.estimate is not None, tracked_jobs=tracked)
     memory = start_memory(scorer.scorer(population), state.backlog.shape[1], STREAMS)
-    place = Place(0, jnp.zeros(STREAMS), 0, len(jobs.gap))
+    place = Place(0, len(jobs.gap))
     sums = rollout(scorer.act, population, fleet, Carry(state, memory, no_sums(STREAMS)), jobs, place)[0].sums
     return sums.successes / place.jobs, (sums.wait[0] + sums.work[0]) / (place.jobs - sums.rejected - sums.timed_out)
 
@@ -116,7 +116,7 @@ def train_epoch(
         weights, number = task
         population, steps = _population(weights, jax.random.fold_in(jax.random.key(seed), number), config.noise)
         setting = settings[number % len(settings)]
-        jobs = episode(setting, seed, np.array([number], np.int32), config.episode_jobs)
+        jobs = episode(setting, np.uint32(seed), np.array([number], np.int32), config.episode_jobs)
         fleet = setting.fleet.arrays(setting.source.types, _padded_width(setting.fleet, settings))
         return np.array(_trial(population, fleet, jobs, setting.fleet.most_slots)), steps
 

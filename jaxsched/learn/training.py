@@ -18,8 +18,10 @@ from jaxsched.dispatch.simulate import Progress
 from jaxsched.dispatch.trace import Trace
 from jaxsched.errors import InputError, InputWarning
 from jaxsched.learn import agents
-from jaxsched.learn.agents import CURVES, Member, QTrainer, ScorerTrainer, Trainer
+from jaxsched.learn.agents import CURVES, Member
 from jaxsched.learn.episodes import Setting
+from jaxsched.learn.trainers import QTrainer, ScorerTrainer, Trainer
+from jaxsched.runtime import hosts
 from jaxsched.runtime.runs import SETTINGS, load_tree, open_run, read_settings, save_tree
 
 KIND = "dispatch policy"
@@ -147,12 +149,14 @@ def train(
         if (folder / WEIGHTS).exists():
             (folder / CHECKPOINT).unlink(missing_ok=True)
             return _load(folder, plan, name)
+    own = hosts.share(len(members))
     if folder and (folder / CHECKPOINT).exists():
         state = jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), load_tree(folder / CHECKPOINT, state))
     else:
-        state["members"] = trainer.init()
+        trainer.init(state["members"], own)
     for epoch in range(int(state["epochs"]), epochs):
-        state["curves"][:, epoch] = trainer.epoch(state["members"], epoch)
+        trainer.epoch(state["members"], own, epoch, state["curves"][:, epoch])
+        hosts.fill_in((state["members"], state["curves"]), own)
         state["epochs"] = np.array(epoch + 1)
         if folder and epoch + 1 < epochs:
             save_tree(folder / CHECKPOINT, state)

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxsched.dispatch.blocks import Totals
 from jaxsched.dispatch.dynamics import COMPLETED, STATUS, Outcome
-from jaxsched.dispatch.simulate import Totals
 from jaxsched.dispatch.trace import Trace
 from jaxsched.dispatch.workload import Workload
 
@@ -20,8 +20,7 @@ def stream_of(source: Workload | Trace, seed: int, stream: int) -> Trace:
 
 
 def outcome_of(totals: Totals, stream: int) -> Outcome:
-    block, column = divmod(stream, totals.outcomes[0].wait.shape[1])
-    return jax.tree.map(lambda field: field[:, column], totals.outcomes[block])
+    return jax.tree.map(lambda field: field[:, stream], totals.outcomes)
 
 
 class Served(NamedTuple):

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsched.dispatch.blocks import Options, Totals
 from jaxsched.dispatch.checks import MAX_RECORDS, check_number
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.load import offered_load, with_defaults
 from jaxsched.dispatch.policy import Policy
-from jaxsched.dispatch.simulate import Options, Progress, Totals, simulate
+from jaxsched.dispatch.simulate import Progress, simulate
 from jaxsched.dispatch.trace import Resampled, Trace
 from jaxsched.dispatch.workload import Workload
 from jaxsched.errors import InputError, InputWarning

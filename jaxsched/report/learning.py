@@ -16,6 +16,7 @@ from jaxsched.formats.policies import PolicyLike, load_policies
 from jaxsched.learn.agents import configure
 from jaxsched.learn.episodes import Setting
 from jaxsched.learn.training import Plan, Training, train
+from jaxsched.runtime import hosts
 
 
 def train_dispatch(
@@ -52,7 +53,7 @@ def train_dispatch(
     training = train(
         plan, settings, load_policies(director)[0], out, resume=resume, overwrite=overwrite, progress=progress
     )
-    if out is not None:
+    if out is not None and hosts.leads():
         from jaxsched.report.output import save_curves
 
         save_curves(training.curves, Path(out))

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxsched.dispatch.blocks import Options
 from jaxsched.dispatch.checks import MAX_MACHINES, check_number
 from jaxsched.dispatch.dynamics import ROUNDING
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import STEPS
 from jaxsched.dispatch.load import offered_load
 from jaxsched.dispatch.policy import Batched, Policy
-from jaxsched.dispatch.simulate import Options, Progress, simulate
+from jaxsched.dispatch.simulate import STREAMS_PER_CORE, Progress, simulate
 from jaxsched.dispatch.slo import Slo
 from jaxsched.dispatch.trace import Trace
 from jaxsched.dispatch.workload import Workload
@@ -22,7 +23,7 @@ from jaxsched.errors import InputError
 from jaxsched.formats.policies import PolicyLike
 from jaxsched.report.comparison import Comparison, compare, describe, named_policies, run_options
 from jaxsched.report.summary import COUNTS, METRICS, figures, mean_figures, response_quantile
-from jaxsched.runtime.devices import map_blocks
+from jaxsched.runtime.devices import cpu_if_narrow, map_blocks
 
 DEFAULT_MOST = 1024
 FAILURES_BELOW = 8  # more machines are not always better, so this many sizes under an answer must fail too
@@ -179,11 +180,12 @@ def size(
     blank = dict.fromkeys(
         ("machines", "fleet", "price", "headroom", "slo_value", *METRICS, *COUNTS, "one_below", "note")
     )
-    for (name, seeds), (found, sizes) in zip(named.items(), map_blocks(one_policy, named.values()), strict=True):
-        rows.append({"policy": name, "sees": seeds[0].sees, **blank, **found})
-        tried += [{"policy": name, **one} for one in sorted(sizes, key=lambda one: one["machines"])]
-        if progress:
-            progress(len(rows), len(named))
+    with cpu_if_narrow(options.streams, STREAMS_PER_CORE):
+        for (name, seeds), (found, sizes) in zip(named.items(), map_blocks(one_policy, named.values()), strict=True):
+            rows.append({"policy": name, "sees": seeds[0].sees, **blank, **found})
+            tried += [{"policy": name, **one} for one in sorted(sizes, key=lambda one: one["machines"])]
+            if progress:
+                progress(len(rows), len(named))
 
     def at_best() -> Comparison:
         machines = min((row["machines"] for row in rows if row["machines"]), default=max(guess, 1))

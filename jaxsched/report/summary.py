@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsched.dispatch.blocks import Totals
 from jaxsched.dispatch.dynamics import COMPLETED
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Source
 from jaxsched.dispatch.metrics import quantile
-from jaxsched.dispatch.simulate import Totals
 
 QUANTILES = {"p50_response": 0.5, "p95_response": 0.95, "p99_response": 0.99}
 METRICS = ("success_rate", "mean_response", *QUANTILES, "utilization")
@@ -24,7 +24,7 @@ class Figures(NamedTuple):
 def response_quantile(totals: Totals, share: float) -> float:
     """Over the completed jobs of all streams; exact when there is one stream and it was recorded."""
     if totals.outcomes and len(totals.sums["work"]) == 1:
-        (outcome,) = totals.outcomes
+        outcome = totals.outcomes
         response = outcome.response if outcome.status is None else outcome.response[outcome.status == COMPLETED]
         return float(np.quantile(response, share, method="inverted_cdf")) if response.size else np.nan
     return float(quantile(totals.histogram.sum(axis=0), share))

@@ -5,6 +5,7 @@ that nothing fuses with, at several times the cost.
 """
 
 import zlib
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+Key = tuple[ArrayLike, ArrayLike]
 Words = tuple[Array, Array]
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
-def threefry(key: Words, first: ArrayLike, second: ArrayLike) -> Words:
+@partial(jax.jit, inline=True)
+def threefry(key: Key, first: ArrayLike, second: ArrayLike) -> Words:
     """Two random 32-bit words for each pair of counters. All four inputs broadcast."""
     k0, k1, x0, x1 = jnp.broadcast_arrays(*(jnp.asarray(word).astype(jnp.uint32) for word in (*key, first, second)))
     keys = (k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA))
@@ -29,9 +32,9 @@ def threefry(key: Words, first: ArrayLike, second: ArrayLike) -> Words:
     return x0, x1
 
 
-def purpose_key(seed: ArrayLike, purpose: str) -> Words:
+def purpose_key(seed: ArrayLike, purpose: str) -> Key:
     """The key for one kind of draw, independent of every other kind."""
-    return jnp.asarray(seed, jnp.uint32), jnp.uint32(zlib.crc32(purpose.encode()))
+    return seed, np.uint32(zlib.crc32(purpose.encode()))
 
 
 def to_key(words: Words) -> Array:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from jaxsched import __version__
 from jaxsched.errors import InputError
 
 PARTIAL = ".partial-"
@@ -50,5 +51,5 @@ def output_folder(path: str | Path, overwrite: bool = False) -> Path:
 
 def versions() -> dict[str, str]:
     """The versions that a result depends on."""
-    packages = ("jaxsched", "jax", "jaxlib", "flax", "optax", "numpy")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+    packages = ("jax", "jaxlib", "flax", "optax", "numpy")
+    return {"python": platform.python_version(), "jaxsched": __version__} | {name: version(name) for name in packages}

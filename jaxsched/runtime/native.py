@@ -24,6 +24,11 @@ SMALL_MATRICES = COMPILER_OPTIONS | {
 }
 
 
+@partial(jax.jit, inline=True)
+def _first_is_set(array: jax.Array) -> jax.Array:
+    return array.ravel()[:1] != 0
+
+
 def call_native(function: Callable[..., Result], *arguments: Any, carried: int = 0) -> Result:
     """Call `function`, having XLA's CPU backend emit it whole instead of dispatching each operation of each step.
 
@@ -36,7 +41,7 @@ def call_native(function: Callable[..., Result], *arguments: Any, carried: int =
 
     # XLA also aborts on an argument that it has optimized away, so each one gives an element to the result.
     def reading_all(*arguments: Any) -> tuple[Result, list[jax.Array]]:
-        return function(*arguments), [leaf.ravel()[:1] != 0 for leaf in jax.tree.leaves(arguments[carried:])]
+        return function(*arguments), [_first_is_set(leaf) for leaf in jax.tree.leaves(arguments[carried:])]
 
     tag = partial(set_xla_metadata, xla_cpu_small_call="true", inlineable="false")
     return jax.lax.optimization_barrier(jax.tree.map(tag, jax.jit(reading_all)(*arguments)))[0]

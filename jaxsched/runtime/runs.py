@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxsched.errors import InputError
+from jaxsched.runtime import hosts
 from jaxsched.runtime.files import output_folder, replacing, versions, write_json
 
 FORMAT = 1
@@ -33,6 +34,8 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 def save_tree(path: str | Path, tree: Any) -> None:
     """Store a pytree of arrays atomically, with a checksum. Pass `jax.random.key_data`, not typed keys."""
+    if not hosts.leads():
+        return
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in _named_leaves(tree).items()}
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": _digest(arrays)}))

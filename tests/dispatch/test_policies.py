@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxsched as js
-from jaxsched.dispatch.simulate import Options, simulate
+from jaxsched.dispatch.blocks import Options
+from jaxsched.dispatch.simulate import simulate
 from jaxsched.formats.policies import load_policies
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")

@@ -7,7 +7,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import jaxsched as js
-from jaxsched.dispatch import simulate
+from jaxsched.dispatch import blocks
 from jaxsched.runtime import draws
 
 WORD = st.integers(0, 2**32 - 1)
@@ -47,7 +47,7 @@ def test_bursts_keep_the_rate_and_clump_the_arrivals():
 
 def test_a_sweep_compiles_once():
     js.compare("earliest", js.Workload(jobs=500), streams=4)
-    compiled = simulate._own_chunk._cache_size()
+    compiled = blocks._own_rollout._cache_size()
     js.compare(
         "earliest",
         js.Workload(11, 3000, deadline=1),
@@ -55,7 +55,7 @@ def test_a_sweep_compiles_once():
         streams=4,
         seed=5,
     )
-    assert simulate._own_chunk._cache_size() == compiled
+    assert blocks._own_rollout._cache_size() == compiled
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=5), st.integers(1, 200))

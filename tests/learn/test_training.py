@@ -14,7 +14,7 @@ import pytest
 import jaxsched as js
 from jaxsched.learn import agents, dqn, scorer
 from jaxsched.learn.dqn_settings import QLearning
-from jaxsched.learn.episodes import Setting
+from jaxsched.learn.episodes import Setting, stack
 from jaxsched.runtime.runs import load_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
@@ -87,8 +87,8 @@ def test_the_batched_path_of_accelerators_agrees_with_the_native_one():
     setting = Setting(js.Workload(), js.Fleet([js.Group(3, "io", slots=2), js.Group(2)], queue_limit=2), 0.2)
     shape, members = dqn.Shape.of("airl", config, 5, 2), [agents.Member(seed, config) for seed in (0, 1)]
     learners = [dqn.fresh_learner(shape, np.uint32(seed)) for seed in (0, 1)]
-    both = dqn.train_epoch(shape, setting, members, dqn.stack(learners), 1)
-    second = dqn.train_epoch(shape, setting, members[1:], dqn.stack(learners[1:]), 1)
+    both = dqn.train_epoch(shape, setting, members, stack(learners), 1)
+    second = dqn.train_epoch(shape, setting, members[1:], stack(learners[1:]), 1)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a[1], b[0], atol=2e-3), both, second)
 
 

@@ -1,0 +1,166 @@
+"""Real processes on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxsched.runtime.runs import load_arrays
+
+pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
+
+PATIENCE = 300
+TRAIN = ["train", "dispatch", "--agent=dueling", "--streams=4", "--jobs=200", "--set=learning_starts=9", "--json"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a command in several processes, each in a folder of its own as on hosts that share no disk."""
+    started = []
+
+    def launch(*command, processes=2, each=lambda index: [], slurm=False):
+        address, group = f"127.0.0.1:{free_port()}", []
+        for index in range(processes):
+            (home := tmp_path / f"host-{index}").mkdir(exist_ok=True)
+            (scratch := tmp_path / "scratch").mkdir(exist_ok=True)
+            flags, environment = [address, "--processes", processes, "--process-id", index], {"TMPDIR": scratch}
+            if slurm:
+                flags = ["slurm"]
+                environment |= {"SLURM_JOB_ID": 1, "SLURM_NTASKS": processes, "SLURM_PROCID": index, "SLURM_LOCALID": 0}
+                environment |= {"SLURM_STEP_NODELIST": "127.0.0.1", "JAX_COORDINATOR_PORT": address.split(":")[1]}
+                environment |= {"JAX_COORDINATOR_BIND_ADDRESS": address}
+            line = map(str, [sys.executable, "-m", "jaxsched", *command, *each(index), "--coordinator", *flags])
+            environment = os.environ | {name: str(value) for name, value in environment.items()}
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            group.append(subprocess.Popen(list(line), cwd=home, env=environment, text=True, **pipes))
+        started.extend(group)
+        return group
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def results(group):
+    outputs = [process.communicate(timeout=PATIENCE) for process in group]
+    assert [process.returncode for process in group] == [0] * len(group), outputs
+    assert all(out == "" for out, _ in outputs[1:])
+    return json.loads(outputs[0][0])["results"]
+
+
+def last_words(process):
+    return process.communicate(timeout=PATIENCE)[1].strip().splitlines()[-1]
+
+
+def same_arrays(one, other):
+    return jax.tree.all(jax.tree.map(np.array_equal, load_arrays(one), load_arrays(other)))
+
+
+def test_two_processes_divide_uneven_streams_and_only_the_first_writes(cli, start, tmp_path):
+    command = "compare", "--policy=two-choices", "--streams=601", "--jobs=30", "--timeout=0.1", "--records", "--json"
+    group = start(*command, "--out=out")
+    assert cli(*command, "--out", tmp_path / "alone").results == results(group)
+    for table in ("streams.csv", "jobs.csv"):
+        assert (tmp_path / "host-0/out" / table).read_bytes() == (tmp_path / "alone" / table).read_bytes()
+    assert not list((tmp_path / "host-1").iterdir()) and not list((tmp_path / "scratch").iterdir())
+
+
+def test_slurm_tasks_divide_the_policies_of_a_trace_that_each_keeps_in_its_own_place(cli, start, tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"arrival": random.exponential(1, 300).cumsum(), "length": random.exponential(2, 300)})
+    for index in range(2):
+        table.to_csv(tmp_path / f"trace-{index}.csv", index=False)
+    command = "compare", "--policy=random", "--policy=earliest", "--policy=round-robin", "--resamples=5", "--json"
+    group = start(*command, each=lambda index: [tmp_path / f"trace-{index}.csv"], slurm=True)
+    assert cli(*command, tmp_path / "trace-0.csv").results == results(group)
+
+
+def test_a_dead_process_stops_the_other_and_the_run_resumes_to_the_same_weights(cli, start, tmp_path):
+    command, run = [*TRAIN, "--seeds=3", "--epochs=100", "--out=run"], tmp_path / "host-0/run"
+    first, second = start(*command)
+    while not (run / "checkpoint.safetensors").exists():
+        assert first.poll() is None, first.communicate()
+        time.sleep(0.01)
+    second.kill()
+    assert "a process of this run died" in last_words(first)
+    assert first.returncode != 0 and not list((tmp_path / "scratch").iterdir())
+    assert 0 < load_arrays(run / "checkpoint.safetensors")["epochs"] < 100
+
+    shutil.copytree(run, tmp_path / "continued-alone")
+    resumed = results(start(*command, "--resume"))
+    whole = cli(*command[:-1], "--out", tmp_path / "whole").results
+    assert cli(*command[:-1], "--out", tmp_path / "continued-alone", "--resume").code == 0
+    assert resumed[0]["per_seed"] == whole[0]["per_seed"]
+    for folder in (run, tmp_path / "continued-alone"):
+        assert same_arrays(folder / "weights.safetensors", tmp_path / "whole/weights.safetensors")
+
+
+def test_a_process_with_no_seed_to_train_changes_nothing(cli, start, tmp_path):
+    command = [*TRAIN, "--seeds=1", "--epochs=2"]
+    group = start(*command, "--out=run")
+    assert cli(*command, "--out", tmp_path / "alone").results[0]["per_seed"] == results(group)[0]["per_seed"]
+
+
+def test_the_death_of_the_coordinator_stops_the_other(start, tmp_path):
+    first, second = start("compare", "--policy=random", "--jobs=100000000", "--out=out")
+    while not (tmp_path / "host-0/out").exists():
+        assert first.poll() is None, first.communicate()
+        time.sleep(0.01)
+    first.kill()
+    assert "died" in last_words(second) and second.returncode != 0
+
+
+@pytest.mark.parametrize("difference", ["--seed", "the trace"])
+def test_processes_that_were_given_different_work_refuse_it(start, tmp_path, difference):
+    for index in range(2):
+        (tmp_path / f"{index}.csv").write_text(f"arrival,length\n0,1\n1,{index}\n")
+    group = start("compare", each=lambda i: ["--seed", i] if difference == "--seed" else [tmp_path / f"{i}.csv"])
+    assert all(f"processes 0 and 1 differ in {difference}" in last_words(process) for process in group)
+    assert [process.returncode for process in group] == [2, 2]
+
+
+def test_a_mistake_that_only_one_process_meets_reaches_the_other(start, tmp_path):
+    (tmp_path / "host-0/out").mkdir(parents=True)
+    (tmp_path / "host-0/out/notes.txt").write_text("mine")
+    first, second = start("compare", "--policy=random", "--jobs=10", "--out=out")
+    assert "out already holds files" in last_words(first)
+    assert "process 0 stopped: out already holds files" in last_words(second)
+    assert (first.returncode, second.returncode) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--processes 2", "need --coordinator"),
+        ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "HOST:PORT"),
+        ("--coordinator 127.0.0.1:70000 --processes 2 --process-id 0", "HOST:PORT"),
+        ("--coordinator 127.0.0.1:7000 --processes 2", "--process-id"),
+        ("--coordinator 127.0.0.1:7000 --processes 2 --process-id 2", "below --processes"),
+        ("--coordinator slurm", "outside srun"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_listens(cli, flags, message):
+    assert message in cli("compare", *flags.split()).refusal
+    assert not jax.distributed.is_initialized()
+
+
+def test_nothing_listens_under_slurm_unless_asked(cli, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    ran = cli("compare", "--policy=random", "--jobs=10")
+    assert (ran.code, "--coordinator slurm" in ran.err, jax.distributed.is_initialized()) == (0, True, False)
