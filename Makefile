@@ -1,14 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTHON312 ?= python3.12
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint
+.PHONY: demo test test-newer lint
 
 demo: $(VENV)/installed
 	$(BIN)/jaxsched compare
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/$(PYTEST)
+
+# On Python 3.12, with jax 0.11 and then with the newest: the tests marked `short`, or with ONLY= all of them.
+ONLY ?= short
+test-newer: $(VENV)/installed-test
+	set -e; for jax in 'jax==0.11.*' jax; do \
+	  $(BIN)/uv venv -q --clear --python $(PYTHON312) .venv-newer; \
+	  $(BIN)/uv pip install -q --compile-bytecode --python .venv-newer -e '.[test]' "$$jax"; \
+	  .venv-newer/bin/python -c 'import jax; print("jax", jax.__version__)'; \
+	  .venv-newer/bin/$(PYTEST) -m '$(ONLY)'; \
+	done
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from jax import Array
 from jaxsched.batch import lanes
 from jaxsched.batch.evaluate import Evaluation, Solution, evaluate
 from jaxsched.batch.instance import UNRELATED, Instance, in_whole_numbers
-from jaxsched.batch.registry import ALGORITHMS, Algorithm, applicability, find_algorithm, run_stage
+from jaxsched.batch.registry import ALGORITHMS, Algorithm, applicability, arguments_of, find_algorithm, run_stage
 from jaxsched.batch.scalar import at, fold, native, put
 from jaxsched.errors import InputError
 from jaxsched.runtime import devices, hosts
@@ -149,7 +149,7 @@ def _solve_block(block: Block, algorithms: Sequence[Algorithm], seed: int, outco
         if algorithm not in solutions and lanes.serves(algorithm.method, whole, count):
             solutions[algorithm] = lanes.schedule(batch, lanes.FACTORS[algorithm.method])
         if algorithm not in solutions:
-            traced, size = algorithm.arguments()
+            traced, size = arguments_of(algorithm)
             starts = solve(algorithm.start) if algorithm.start else None
             solutions[algorithm] = _run_block(algorithm.method, size, traced, count, batch, keys, starts)
         return solutions[algorithm]

@@ -53,15 +53,16 @@ class Algorithm:
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
         return replace(self, settings={name: value or self.settings[name] for name, value in budget.items()})
 
-    def arguments(self) -> tuple[tuple[int, ...], int | None]:
-        """The traced settings, and the population."""
-        traced = tuple(value for name, value in self.settings.items() if name != "population")
-        return traced, self.settings.get("population")
-
     def solve(self, instance: Instance, key: Array) -> Solution:
         """The whole algorithm on one instance, as a pure function for `jit` and `vmap`."""
         start = self.start.solve(instance, key) if self.start else None
-        return run_stage(self.method, instance, key, start, *self.arguments())
+        return run_stage(self.method, instance, key, start, *arguments_of(self))
+
+
+def arguments_of(algorithm: Algorithm) -> tuple[tuple[int, ...], int | None]:
+    """The traced settings, and the population."""
+    traced = tuple(value for name, value in algorithm.settings.items() if name != "population")
+    return traced, algorithm.settings.get("population")
 
 
 def run_stage(

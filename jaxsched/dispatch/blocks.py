@@ -12,8 +12,9 @@ from jaxtyping import Array
 from jaxsched.dispatch import metrics
 from jaxsched.dispatch.checks import MAX_STREAMS, check_number
 from jaxsched.dispatch.dynamics import Outcome, State, drain_time, initial_state
-from jaxsched.dispatch.fleet import Fleet, Machines
+from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import STEPS, Source, with_estimates
+from jaxsched.dispatch.machines import Machines, fleet_arrays
 from jaxsched.dispatch.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Carry, Place, rollout
 from jaxsched.dispatch.trace import Resampled, Trace
@@ -105,7 +106,7 @@ class Block:
         self.recorded = min(max(options.recorded - streams.start, 0), self.real)
         self.machines, self.section, self.params = jax.device_put(
             (
-                fleet.arrays(source.types, options.width),
+                fleet_arrays(fleet, source.types, options.width),
                 np.where(self.streams < end, self.streams % sections, sections).astype(np.int32),
                 [policy.params for policy in policies],
             )

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxsched.dispatch.dynamics import arrive, initial_state
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.machines import fleet_arrays
 from jaxsched.dispatch.policy import Batched, Policy, start_memory
 from jaxsched.errors import InputError
 
@@ -20,7 +21,7 @@ def check_policy(policy: Policy, fleet: Fleet) -> None:
         return
 
     def first_choice() -> tuple[object, object, jax.Array]:
-        machines = fleet.arrays([""])
+        machines = fleet_arrays(fleet, [""])
         state = initial_state(machines, 1, tracked_jobs=int(policy.tracks_jobs), responses=True)
         _, seen = arrive(machines, state, Job(jnp.zeros(1), jnp.zeros(1), jnp.zeros(1, int), jnp.zeros(1)))
         seen, before = jax.tree.map(lambda leaf: leaf[..., 0], (seen, start_memory(policy, fleet.machines, 1)))

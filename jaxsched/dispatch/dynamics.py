@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxsched.dispatch import ledger as ledgers
-from jaxsched.dispatch.fleet import Machines
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.machines import Machines
 from jaxsched.dispatch.policy import Observation, machine_index, one_hot, pick
 from jaxsched.dispatch.precision import add_exactly
 

@@ -1,19 +1,13 @@
-"""Fleets as users describe them, and as the arrays that the dynamics read."""
+"""Fleets as users describe them."""
 
 import heapq
 import math
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
-
-import numpy as np
-from jax.typing import ArrayLike
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from jaxsched.dispatch.checks import MAX_MACHINES, MAX_SECONDS, MAX_SLOT_TABLE, MAX_SLOTS, check_number
 from jaxsched.errors import InputError
-
-MISMATCH = 2.0
 
 
 def type_key(name: str | None) -> str:
@@ -40,18 +34,6 @@ class Group:
             raise InputError(f"type must be a name in quotes, not {self.type!r}")
 
 
-class Machines(NamedTuple):
-    """A fleet as arrays. The last axis is for streams, and has length 1 when they share the fleet."""
-
-    pace: ArrayLike  # [job types, machines, streams]: seconds of execution for a unit of length
-    match: ArrayLike  # [job types, machines, streams]: no machine has a lower slowdown for this job type
-    speed: ArrayLike  # [machines, streams]
-    slots: ArrayLike  # [machines, streams]: 0 marks padding, which comes last
-    size: ArrayLike  # [streams]: machines that are not padding
-    queue_limit: ArrayLike | None
-    timeout: ArrayLike | None
-
-
 @dataclass(frozen=True)
 class Fleet:
     """Machines, numbered in the order of their groups, each with a FIFO queue.
@@ -62,6 +44,7 @@ class Fleet:
     """
 
     groups: Sequence[Group]
+    _: KW_ONLY
     slowdown: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     queue_limit: int | None = None
     timeout: float | None = None
@@ -116,45 +99,3 @@ class Fleet:
             counts[i] += 1
             heapq.heappush(claims, (math.sqrt(counts[i] * (counts[i] + 1)) / -share, share, i))
         return replace(self, groups=[replace(group, count=n) for group, n in zip(self.groups, counts, strict=True)])
-
-    def per_machine(self, name: str) -> np.ndarray:
-        """A field of `Group`, for each machine."""
-        return np.repeat([getattr(group, name) for group in self.groups], [group.count for group in self.groups])
-
-    def slowdowns(self, job_types: Sequence[str]) -> np.ndarray:
-        """The slowdown of each job type on each machine."""
-        given = {(type_key(j), type_key(m)): x for j, row in self.slowdown.items() for m, x in row.items()}
-        table = [
-            [
-                given.get((j, m), MISMATCH if j and m and j != m else 1.0)
-                for m in (type_key(g.type) for g in self.groups)
-            ]
-            for j in map(type_key, job_types)
-        ]
-        return np.repeat(table, [group.count for group in self.groups], axis=1)
-
-    def unmatched(self, job_types: Sequence[str]) -> list[str]:
-        """The job types that are slow everywhere because no machine and no slowdown row names them."""
-        known = {type_key(group.type) for group in self.groups if group.count} | set(map(type_key, self.slowdown))
-        untyped = any(group.count and not type_key(group.type) for group in self.groups)
-        return [name for name in job_types if type_key(name) and type_key(name) not in known and not untyped]
-
-    def arrays(self, job_types: Sequence[str], width: int | None = None) -> Machines:
-        """The arrays for these job types, padded to `width` machines so that several sizes share compiled code."""
-        slowdown, speed = self.slowdowns(job_types), self.per_machine("speed")
-        padding = (0, (width or self.machines) - self.machines)
-
-        def padded(values: np.ndarray, dtype: type, fill: float) -> np.ndarray:
-            widths = [(0, 0)] * (values.ndim - 1) + [padding]
-            return np.pad(values, widths, constant_values=fill).astype(dtype)[..., None]
-
-        pace = slowdown / speed
-        return Machines(
-            pace=padded(pace, np.float32, pace.max()),
-            match=padded(slowdown == slowdown.min(axis=1, keepdims=True), bool, False),
-            speed=padded(speed, np.float32, 0),
-            slots=padded(self.per_machine("slots"), np.int32, 0),
-            size=np.array([self.machines], np.int32),
-            queue_limit=None if self.queue_limit is None else np.int32(self.queue_limit),
-            timeout=None if self.timeout is None else np.float32(self.timeout),
-        )

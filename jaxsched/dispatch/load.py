@@ -8,6 +8,7 @@ import numpy as np
 from jaxsched.dispatch.checks import MAX_MACHINES
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Source
+from jaxsched.dispatch.machines import per_machine, slowdowns
 from jaxsched.dispatch.trace import Trace
 from jaxsched.dispatch.workload import Workload
 from jaxsched.errors import InputError
@@ -17,9 +18,9 @@ DEFAULT_LOAD = 0.7
 
 def offered_load(source: Source, fleet: Fleet) -> float:
     """The share of the fleet's capacity that the jobs need, if each gets its least slowdown. At 1 nothing keeps up."""
-    least_slowdown = fleet.slowdowns(source.types).min(axis=1)
+    least_slowdown = slowdowns(fleet, source.types).min(axis=1)
     return float(
-        np.dot(source.demand(), least_slowdown) / np.dot(fleet.per_machine("speed"), fleet.per_machine("slots"))
+        np.dot(source.demand(), least_slowdown) / np.dot(per_machine(fleet, "speed"), per_machine(fleet, "slots"))
     )
 
 

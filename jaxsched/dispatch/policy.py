@@ -1,7 +1,7 @@
 """What a policy is, and what it is shown."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -66,6 +66,7 @@ class Policy:
     act: Act
     init: Callable[[Any, int], Any] = no_memory
     params: Any = None
+    _: KW_ONLY
     name: str = "policy"
     sees: str = ""  # for the table
     tracks_jobs: bool = False

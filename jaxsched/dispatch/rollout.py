@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.dynamics import Outcome, State, arrive, step
-from jaxsched.dispatch.fleet import Machines
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.machines import Machines
 from jaxsched.dispatch.metrics import Sums, add_job
 from jaxsched.dispatch.policy import INDEX_BITS, Act, Observation, act_on_streams
 from jaxsched.runtime import draws

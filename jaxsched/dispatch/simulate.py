@@ -30,7 +30,7 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
     cells = (options.width or fleet.machines) * fleet.most_slots
     rows = power_of_two(source.jobs) if any(needs_ledger(policy, fleet) for policy in policies) else 0
     if devices.on_cpu():
-        fits = min(max(power_of_two(2048 / cells), 64), STREAMS_PER_CORE)
+        fits = min(max(power_of_two(4096 / cells), 64), STREAMS_PER_CORE)
         busy = max(power_of_two(streams * len(policies) // devices.workers() + 1) // 2, LEAST_STREAMS)
         size = min(options.chunk or min(fits, busy, power_of_two(streams)), LEDGER_ROWS // max(rows, 1))
     else:

@@ -13,6 +13,7 @@ from jaxsched.dispatch.dynamics import Outcome, State
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job
 from jaxsched.dispatch.load import with_defaults
+from jaxsched.dispatch.machines import fleet_arrays
 from jaxsched.dispatch.policy import Observation
 from jaxsched.dispatch.trace import Trace
 from jaxsched.dispatch.workload import Workload
@@ -40,7 +41,7 @@ def dynamics(
 ) -> Dynamics:
     """The functions that `compare` steps with. A state serves `workload.jobs` steps, and a machine must exist."""
     source, fleet = with_defaults(workload, fleet)
-    machines = fleet.arrays(source.types)
+    machines = fleet_arrays(fleet, source.types)
 
     def jobs(seed: ArrayLike = 0, stream: ArrayLike = 0) -> Job:
         return _only_stream(source.draw(seed, _one_stream(stream), 0, source.jobs))  # type: ignore[arg-type]

@@ -1,7 +1,8 @@
 """Recorded jobs, and streams resampled from them."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,7 @@ class Trace:
     type: np.ndarray  # an index into `types`
     types: Sequence[str]
     deadline: np.ndarray | None
+    _: KW_ONLY
     skipped: int = 0  # rows left out for a missing or negative length
     notes: Sequence[str] = ()
     origin: Mapping[str, Any] = field(default_factory=dict)  # the file, and how it was read and changed
@@ -67,7 +69,7 @@ class Trace:
         if deadline is not None:
             deadlines = np.broadcast_to(np.asarray(deadline, np.float32), len(order) + skipped)[order]
             check_number("deadline", float(deadlines.min()), 0, np.inf)
-        return cls(arrivals - arrivals[0], lengths, codes.astype(np.int32), list(types), deadlines, skipped)
+        return cls(arrivals - arrivals[0], lengths, codes.astype(np.int32), list(types), deadlines, skipped=skipped)
 
     @property
     def jobs(self) -> int:
@@ -110,27 +112,37 @@ class Trace:
         )
 
     @cached_property
-    def columns(self) -> Job:
+    def _columns(self) -> Job:
         """All jobs in float32. The first gap is the mean one, which stands where a loop of the trace wraps around."""
         gap = np.diff(self.arrival, prepend=-self.arrival[-1] / self.jobs)
         deadline = np.broadcast_to(np.float32(np.inf), self.jobs) if self.deadline is None else self.deadline
         return Job(gap.astype(np.float32), self.length.astype(np.float32), self.type, deadline)  # type: ignore[arg-type]
 
-    def looped(self, rows: np.ndarray) -> Job:
-        """The jobs in these rows of the trace repeated without end."""
-        rows = rows % self.jobs
-        return jax.tree.map(lambda column: column[rows], self.columns)
-
-    def take(self, rows: np.ndarray, index: np.ndarray) -> Job:
-        """The jobs in `rows` [steps, streams], to stand at the steps `index` of their streams."""
-        job = self.looped(rows)
-        job.gap[(index == 0) | (index >= self.jobs)] = 0
-        job.length[index >= self.jobs] = 0
-        return job
-
     def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
         index = np.arange(start, start + steps)
-        return self.take(index[:, None], index)
+        return _take(self, index[:, None], index)
+
+
+def looped(trace: Trace, rows: np.ndarray) -> Job:
+    """The jobs in these rows of the trace repeated without end."""
+    rows = rows % trace.jobs
+    return jax.tree.map(lambda column: column[rows], trace._columns)
+
+
+def _take(trace: Trace, rows: np.ndarray, index: np.ndarray) -> Job:
+    """The jobs in `rows` [steps, streams], to stand at the steps `index` of their streams."""
+    job = looped(trace, rows)
+    job.gap[(index == 0) | (index >= trace.jobs)] = 0
+    job.length[index >= trace.jobs] = 0
+    return job
+
+
+def digest(trace: Trace) -> str:
+    """Of the jobs as they are simulated."""
+    found = hashlib.sha256()
+    for column in jax.tree.leaves(trace._columns):
+        found.update(np.ascontiguousarray(column).data)
+    return found.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -158,4 +170,4 @@ class Resampled:
         index = np.arange(start, start + steps)
         block, offset = np.divmod(index, -(-self.jobs // BLOCKS))
         places = np.stack([np.random.default_rng([seed, s]).integers(self.jobs, size=BLOCKS) for s in streams], axis=1)
-        return self.trace.take(places[block % BLOCKS] + offset[:, None], index)
+        return _take(self.trace, places[block % BLOCKS] + offset[:, None], index)

@@ -67,7 +67,7 @@ class Rates(NamedTuple):
 
 
 @partial(jax.jit, static_argnames=("lengths", "steps"))
-def draw_endless(rates: Rates, lengths: str, seed: Array, streams: Array, start: Array, steps: int) -> Job:
+def _draw_endless(rates: Rates, lengths: str, seed: Array, streams: Array, start: Array, steps: int) -> Job:
     """Jobs `start` to `start + steps` of streams that never end."""
     index = start + jnp.arange(steps)
 
@@ -89,7 +89,7 @@ def draw_endless(rates: Rates, lengths: str, seed: Array, streams: Array, start:
 @partial(jax.jit, static_argnames=("lengths", "steps"))
 def _draw_chunk(rates: Rates, lengths: str, seed: Array, streams: Array, start: Array, steps: int, jobs: Array) -> Job:
     index = start + jnp.arange(steps)
-    job = draw_endless(rates, lengths, seed, streams, start, steps)
+    job = _draw_endless(rates, lengths, seed, streams, start, steps)
     real = (index < jobs)[:, None]
     return job._replace(gap=jnp.where(real & (index > 0)[:, None], job.gap, 0), length=jnp.where(real, job.length, 0))
 
@@ -155,7 +155,7 @@ class Workload:
         job = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.jobs, 0], *chunks)
         return Trace.of(job.gap.cumsum(dtype=np.float64), job.length, job.type, self.deadline, types=self.types)
 
-    def rates(self) -> Rates:
+    def _rates(self) -> Rates:
         return Rates(
             mean_gap=np.float32(1 / self.rate),
             mean_length=np.float32(self.mean_length),
@@ -167,6 +167,10 @@ class Workload:
 
     def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
         """Jobs `start` to `start + steps` of these streams, with axes [steps, streams]."""
-        return _draw_chunk(
-            self.rates(), self.lengths, np.uint32(seed), streams, np.int32(start), steps, np.int32(self.jobs)
-        )
+        word = seed if isinstance(seed, jax.Array) else np.uint32(seed)
+        return _draw_chunk(self._rates(), self.lengths, word, streams, np.int32(start), steps, np.int32(self.jobs))
+
+
+def draw_endless(workload: Workload, seed: ArrayLike, streams: np.ndarray, steps: int) -> Job:
+    """The first `steps` jobs of these streams, as if they never ended. The seed is a uint32."""
+    return _draw_endless(workload._rates(), workload.lengths, seed, streams, np.int32(0), steps)

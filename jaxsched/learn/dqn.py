@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.dynamics import COMPLETED, Outcome, State, arrive, initial_state, step
-from jaxsched.dispatch.fleet import Machines
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.machines import Machines, fleet_arrays
 from jaxsched.dispatch.policy import Act, Batched, Policy, act_on_streams, one_hot, pick, start_memory
 from jaxsched.dispatch.rollout import spread
 from jaxsched.learn import qlearning
@@ -160,7 +160,7 @@ def init(shape: Shape, setting: Setting, director: Policy, seeds: np.ndarray) ->
             isinstance(director, Batched),
             director.tracks_jobs,
             (director.params, start_memory(director, setting.fleet.machines, DEMONSTRATION_STREAMS)),
-            setting.fleet.arrays(setting.source.types),
+            fleet_arrays(setting.fleet, setting.source.types),
             time_unit(setting),
             (learner.expert, jobs, seed),
         )
@@ -180,7 +180,7 @@ def train_epoch(
     seeds = np.array([seed for seed, _ in members], np.uint32)
     jobs = episodes(setting, seeds, epoch * config.streams + np.arange(config.streams), config.epoch_steps + 1)
     hyper = {name: np.array([getattr(own, name) for _, own in members], np.float32) for name in TRACED}
-    fleet = setting.fleet.arrays(setting.source.types)
+    fleet = fleet_arrays(setting.fleet, setting.source.types)
     return _epochs(shape, fleet, time_unit(setting), np.int32(epoch), (learners, jobs, seeds, hyper))
 
 

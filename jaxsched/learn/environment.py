@@ -15,8 +15,9 @@ from jaxsched.dispatch.dynamics import COMPLETED, State, arrive, initial_state, 
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job, with_estimates
 from jaxsched.dispatch.load import with_defaults
+from jaxsched.dispatch.machines import fleet_arrays
 from jaxsched.dispatch.rollout import spread
-from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.trace import Trace, looped
 from jaxsched.dispatch.workload import Workload, draw_endless
 from jaxsched.errors import InputError, needs_extra
 from jaxsched.learn.episodes import Setting, time_unit
@@ -43,7 +44,7 @@ class Streams:
         self.placed = source.jobs
         self.observation_space = gymnasium.spaces.Box(-1, 1, (input_size("bounded", fleet.machines),), np.float32)
         self.action_space = gymnasium.spaces.Discrete(fleet.machines)
-        machines, unit = fleet.arrays(source.types), time_unit(setting)
+        machines, unit = fleet_arrays(fleet, source.types), time_unit(setting)
 
         def job_at(jobs: Job, index: Array | int) -> Job:
             return spread(jax.tree.map(lambda field: field[index], jobs), count)
@@ -78,11 +79,9 @@ class Streams:
         streams = (self.episodes * self.count + np.arange(self.count)).astype(np.int32)
         # One job more than the episode has: the last observation is a true next state, to bootstrap from.
         if isinstance(source, Trace):
-            jobs = source.looped(np.arange(source.jobs + 1)[:, None])
+            jobs = looped(source, np.arange(source.jobs + 1)[:, None])
         else:
-            jobs = draw_endless(
-                source.rates(), source.lengths, np.uint32(self.seed), streams, np.int32(0), source.jobs + 1
-            )
+            jobs = draw_endless(source, np.uint32(self.seed), streams, source.jobs + 1)
         jobs = jobs._replace(gap=jnp.asarray(jobs.gap).at[0].set(0))
         if error:
             jobs = with_estimates(jobs, np.float32(error), np.uint32(self.seed), streams, np.int32(0))

@@ -9,7 +9,8 @@ import numpy as np
 from jaxsched.dispatch.checks import MAX_STREAMS
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job, with_estimates
-from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.machines import per_machine
+from jaxsched.dispatch.trace import Trace, looped
 from jaxsched.dispatch.workload import Workload, draw_endless
 
 
@@ -27,9 +28,9 @@ def episode(setting: Setting, seed: Any, numbers: np.ndarray, steps: int) -> Job
     source, streams = setting.source, (numbers + 2 * MAX_STREAMS).astype(np.int32)
     if isinstance(source, Trace):
         places = np.array([np.random.default_rng([seed, stream]).integers(source.jobs) for stream in streams])
-        jobs = source.looped(places[None] + np.arange(steps)[:, None])
+        jobs = looped(source, places[None] + np.arange(steps)[:, None])
     else:
-        jobs = draw_endless(source.rates(), source.lengths, seed, streams, np.int32(0), steps)
+        jobs = draw_endless(source, seed, streams, steps)
     if setting.estimate_error:
         jobs = with_estimates(jobs, np.float32(setting.estimate_error), seed, streams, np.int32(0))
     return jobs
@@ -48,4 +49,4 @@ def stack(trees: Sequence[Any]) -> Any:
 
 def time_unit(setting: Setting) -> np.float32:
     """A typical job's seconds on a typical machine."""
-    return np.float32(max(setting.source.mean_length, 1e-9) / setting.fleet.per_machine("speed").mean())
+    return np.float32(max(setting.source.mean_length, 1e-9) / per_machine(setting.fleet, "speed").mean())

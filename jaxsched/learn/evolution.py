@@ -14,8 +14,9 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.checks import check_number
 from jaxsched.dispatch.dynamics import initial_state
-from jaxsched.dispatch.fleet import Fleet, Machines
+from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Job
+from jaxsched.dispatch.machines import Machines, fleet_arrays
 from jaxsched.dispatch.metrics import no_sums
 from jaxsched.dispatch.policy import start_memory
 from jaxsched.dispatch.rollout import Carry, Place, rollout
@@ -117,7 +118,7 @@ def train_epoch(
         population, steps = _population(weights, jax.random.fold_in(jax.random.key(seed), number), config.noise)
         setting = settings[number % len(settings)]
         jobs = episode(setting, np.uint32(seed), np.array([number], np.int32), config.episode_jobs)
-        fleet = setting.fleet.arrays(setting.source.types, _padded_width(setting.fleet, settings))
+        fleet = fleet_arrays(setting.fleet, setting.source.types, _padded_width(setting.fleet, settings))
         return np.array(_trial(population, fleet, jobs, setting.fleet.most_slots)), steps
 
     history = []

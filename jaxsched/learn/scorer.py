@@ -207,7 +207,7 @@ def weight_shapes() -> dict[str, Any]:
 
 
 def scorer(weights: Any, name: str = "scorer") -> Batched:
-    return Batched(act, no_arrivals, weights, name, sees="backlogs, lengths, deadlines")
+    return Batched(act, no_arrivals, weights, name=name, sees="backlogs, lengths, deadlines")
 
 
 def shipped() -> Batched:

@@ -1,6 +1,5 @@
 """Training a dispatch agent epoch by epoch, with a run folder to resume from and to load."""
 
-import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -15,7 +14,7 @@ from jaxsched.dispatch.checks import check_number
 from jaxsched.dispatch.conformance import check_policy
 from jaxsched.dispatch.policy import Policy
 from jaxsched.dispatch.simulate import Progress
-from jaxsched.dispatch.trace import Trace
+from jaxsched.dispatch.trace import Trace, digest
 from jaxsched.errors import InputError, InputWarning
 from jaxsched.learn import agents
 from jaxsched.learn.agents import CURVES, Member
@@ -67,10 +66,7 @@ class Training:
 def _described(setting: Setting) -> dict[str, Any]:
     source = setting.source
     if isinstance(source, Trace):
-        digest = hashlib.sha256()
-        for column in jax.tree.leaves(source.columns):
-            digest.update(np.ascontiguousarray(column).data)
-        workload = {**source.origin, "jobs": source.jobs, "sha256": digest.hexdigest()}
+        workload = {**source.origin, "jobs": source.jobs, "sha256": digest(source)}
     else:
         workload = asdict(source)
     return {"workload": workload, "fleet": asdict(setting.fleet), "estimate_error": setting.estimate_error}

@@ -1,6 +1,6 @@
 """One stream, job by job: its records, and its results by job type and over time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -34,7 +34,8 @@ class Served(NamedTuple):
 
     @property
     def succeeded(self) -> np.ndarray:
-        return np.asarray(self.outcome.succeeded(self.jobs.columns.deadline))
+        deadline: Any = np.inf if self.jobs.deadline is None else self.jobs.deadline
+        return np.asarray(self.outcome.succeeded(deadline))
 
     def records(self) -> pd.DataFrame:
         jobs, outcome = self

@@ -13,6 +13,7 @@ from jaxsched.dispatch.blocks import Options, Totals
 from jaxsched.dispatch.checks import MAX_RECORDS, check_number
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.load import offered_load, with_defaults
+from jaxsched.dispatch.machines import per_machine, unmatched
 from jaxsched.dispatch.policy import Policy
 from jaxsched.dispatch.simulate import Progress, simulate
 from jaxsched.dispatch.trace import Resampled, Trace
@@ -116,8 +117,8 @@ def describe(source: Workload | Trace, fleet: Fleet, options: Options) -> tuple[
     else:
         workload = asdict(source)
     arriving = [name for name, demand in zip(source.types, source.demand(), strict=True) if demand > 0]
-    if unmatched := fleet.unmatched(arriving):
-        names = ", ".join(map(repr, unmatched[:5])) + (", ..." if len(unmatched) > 5 else "")
+    if strangers := unmatched(fleet, arriving):
+        names = ", ".join(map(repr, strangers[:5])) + (", ..." if len(strangers) > 5 else "")
         warnings.warn(
             f"no machine has the job type {names}, so those jobs are slow everywhere", InputWarning, stacklevel=3
         )
@@ -144,7 +145,7 @@ def _run(
 def _details(served: list["Served"], fleet: Fleet, records: bool) -> dict[str, "pd.DataFrame"]:
     import pandas as pd
 
-    capacity = np.dot(fleet.per_machine("speed"), fleet.per_machine("slots"))
+    capacity = np.dot(per_machine(fleet, "speed"), per_machine(fleet, "slots"))
     tables = {"by_type": served[0].by_type(), "over_time": served[0].over_time(capacity)}
     if records:
         jobs = pd.concat([one.records() for one in served], keys=range(len(served)), names=["stream", None])

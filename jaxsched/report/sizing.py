@@ -14,6 +14,7 @@ from jaxsched.dispatch.dynamics import ROUNDING
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import STEPS
 from jaxsched.dispatch.load import offered_load
+from jaxsched.dispatch.machines import per_machine, slowdowns
 from jaxsched.dispatch.policy import Batched, Policy
 from jaxsched.dispatch.simulate import STREAMS_PER_CORE, Progress, simulate
 from jaxsched.dispatch.slo import Slo
@@ -57,7 +58,7 @@ class Sizing:
 
 def best_possible(source: Workload | Trace, fleet: Fleet, slo: Slo, options: Options) -> float:
     """The share of jobs in time if none ever waited and each had its fastest machine."""
-    pace = (fleet.slowdowns(source.types) / fleet.per_machine("speed")).min(axis=1)
+    pace = (slowdowns(fleet, source.types) / per_machine(fleet, "speed")).min(axis=1)
     streams = np.arange(1 if isinstance(source, Trace) else min(options.streams, 1024), dtype=np.int32)
     in_time = 0
     for start in range(0, source.jobs, STEPS):

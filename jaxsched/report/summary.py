@@ -9,6 +9,7 @@ from jaxsched.dispatch.blocks import Totals
 from jaxsched.dispatch.dynamics import COMPLETED
 from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.jobs import Source
+from jaxsched.dispatch.machines import per_machine
 from jaxsched.dispatch.metrics import quantile
 
 QUANTILES = {"p50_response": 0.5, "p95_response": 0.95, "p99_response": 0.99}
@@ -33,7 +34,7 @@ def response_quantile(totals: Totals, share: float) -> float:
 def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
     sums = totals.sums
     completed = source.jobs - sums["rejected"] - sums["timed_out"]
-    capacity = fleet.per_machine("slots").sum() * (sums["duration"] + sums["drain"])
+    capacity = per_machine(fleet, "slots").sum() * (sums["duration"] + sums["drain"])
     samples = {
         "success_rate": sums["successes"] / source.jobs if source.has_deadline else np.full(len(completed), np.nan),
         "mean_response": (sums["wait"] + sums["work"]) / np.where(completed > 0, completed, np.nan),

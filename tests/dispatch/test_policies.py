@@ -145,12 +145,12 @@ def test_a_faulty_policy_is_refused(policy, message):
 def test_the_public_dynamics_run_under_vmap_and_scan_as_compare_does():
     model = js.dynamics(SMALL)
 
-    def responses(stream):
+    def responses(seed, stream):
         def place(state, job):
             state, outcome = model.step(state, job, model.observe(state, job).backlog.argmin())
             return state, outcome.response
 
-        return jax.lax.scan(place, model.init(), model.jobs(4, stream))[1]
+        return jax.lax.scan(place, model.init(), model.jobs(seed, stream))[1]
 
     theirs = js.compare("earliest", SMALL, streams=3, seed=4, records=True).table("jobs")["response"]
-    np.testing.assert_allclose(jax.jit(jax.vmap(responses))(jnp.arange(3)).ravel(), theirs, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.vmap(responses, (None, 0)))(4, jnp.arange(3)).ravel(), theirs, rtol=1e-5)
