@@ -67,7 +67,7 @@ def test_a_fleet_grows_in_proportion_and_never_loses_a_machine(counts, size):
 
 
 def test_a_slowdown_table_sets_execution_times():
-    fleet = js.Fleet([js.Group(1, "cpu"), js.Group(1, "gpu", speed=2)], {"Render": {"cpu": 8, "gpu": 1}})
+    fleet = js.Fleet([js.Group(1, "cpu"), js.Group(1, "gpu", speed=2)], slowdown={"Render": {"cpu": 8, "gpu": 1}})
     trace = js.Trace.of(np.arange(6) * 100, np.ones(6), ["render", "render", "CPU", "cpu", "", ""])
     jobs = js.compare("round-robin", trace, fleet, records=True).table("jobs")
     assert jobs["execution"].tolist() == [8, 0.5, 1, 1, 1, 0.5]
