@@ -5,6 +5,7 @@ import inspect
 import io
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,16 @@ class HostFlags:
             raise InputError("outside srun, pass --coordinator HOST:PORT with both --processes and --process-id")
         if self.processes is not None and not 0 <= (self.process_id or 0) < self.processes:
             raise InputError(f"--process-id counts from 0 and must be below --processes, which is {self.processes}")
+
+
+def _require_free(address: str) -> None:
+    """JAX crashes on an address that it cannot listen on."""
+    host, _, port = address.rpartition(":")
+    try:
+        family, *_, found = socket.getaddrinfo(host.strip("[]"), port)[0]
+        socket.create_server(found, family=family).close()
+    except OSError as error:
+        raise InputError(f"process 0 cannot listen on {address} ({error}); change --coordinator") from error
 
 
 def _fingerprint(value: Any) -> str:
@@ -152,7 +163,9 @@ def on_hosts(command: Callable[..., None]) -> Callable[..., None]:
 
         address = None if flags.coordinator == "slurm" else flags.coordinator
         if address:  # JAX would listen on every interface
-            os.environ.setdefault("JAX_COORDINATOR_BIND_ADDRESS", address)
+            own_address = os.environ.setdefault("JAX_COORDINATOR_BIND_ADDRESS", address)
+            if flags.process_id == 0:
+                _require_free(own_address)
         with _watched_scratch() as scratch, hosts.joined(address, flags.processes, flags.process_id):
             _require_agreement(command.__name__, values)
             with _as_one(values, scratch) as own:

@@ -5,6 +5,8 @@ opens, and no device waits for another. Call these functions from the main threa
 Outside `joined` they describe a run of one process, even in a program that uses `jax.distributed` for its own ends.
 """
 
+import atexit
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from jaxsched.errors import InputError
 
 JOIN_SECONDS = 300
 SILENT_SECONDS = 20  # after which a process counts as dead
+PARTING_SECONDS = 5  # that a failed process waits for the others to hear why
 PIECE = 2**24  # bytes in a message
 
 
@@ -131,6 +134,10 @@ def joined(coordinator: str | None, processes: int | None, process_id: int | Non
     except BaseException as error:
         if not isinstance(error, OtherProcessError):
             _post({"failed": str(error) or type(error).__name__})
+        try:
+            _run.store.wait_at_barrier("jaxsched/stopping", 1000 * PARTING_SECONDS)
+        except jax.errors.JaxRuntimeError:  # some are still busy, and JAX's own farewell would wait and then abort
+            atexit.register(os._exit, 2)
         raise
     finally:
         _run = _Run()

@@ -164,3 +164,11 @@ def test_nothing_listens_under_slurm_unless_asked(cli, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "2")
     ran = cli("compare", "--policy=random", "--jobs=10")
     assert (ran.code, "--coordinator slurm" in ran.err, jax.distributed.is_initialized()) == (0, True, False)
+
+
+def test_a_port_in_use_is_named(cli, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", address)
+        ran = cli("compare", "--coordinator", address, "--processes=2", "--process-id=0")
+    assert f"cannot listen on {address}" in ran.refusal
