@@ -94,6 +94,7 @@ def test_ffd_packs_the_textbook_list_into_three_bins():
     ("sizes", "capacity"),
     [([0.1, 0.2], 0.3), ([36.6, 36.6, 26.8], 100), ([333333333, 333333333, 333333335], 1000000001), ([0.1] * 30, 3)],
 )
+@pytest.mark.short
 def test_sizes_that_fill_a_bin_exactly_fit_in_it(name, sizes, capacity):
     answer = solve_instance(Instance.of("bin-packing", sizes, capacity=capacity), name)
     assert (answer.objective, answer.lower_bound, answer.feasible) == (1, 1, True)

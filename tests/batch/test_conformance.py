@@ -82,7 +82,9 @@ def test_the_pool_is_table_3():
     assert len(expected) == 25
 
 
-@pytest.mark.parametrize(("problem", "name"), CASES)
+@pytest.mark.parametrize(
+    ("problem", "name"), [pytest.param(*case, marks=[pytest.mark.short] * (case[0] == "makespan")) for case in CASES]
+)
 def test_every_task_is_placed_and_the_scores_are_true(problem, name):
     for instance, assignment, objective, feasible, work in results(problem, name):
         sizes = plain.table(instance)

@@ -34,6 +34,7 @@ def records(policy, trace, fleet, **options):
 
 
 @pytest.mark.parametrize("rule", ["round-robin", "earliest", "suitable", "earliest-finish"])
+@pytest.mark.short
 def test_job_by_job_with_a_float64_loop_and_simpy(rule):
     trace, execution, match = random_jobs(0)
     machines, response = plain_loop(trace.arrival, execution, match, rule)
@@ -86,6 +87,7 @@ def test_slots_limits_and_timeouts_agree_with_simpy(limit, timeout):
 
 
 @pytest.mark.parametrize("cpu_form", [True, False])
+@pytest.mark.short
 def test_policies_see_exactly_the_finished_jobs_however_long_the_queues(monkeypatch, cpu_form):
     monkeypatch.setattr("jaxsched.dispatch.ledger.on_cpu", lambda: cpu_form)
     trace, execution, _ = random_jobs(2, rate=20)
@@ -123,6 +125,7 @@ def queue(fleet, policy="earliest", **workload):
     return js.compare(policy, jobs, fleet, breakdown=False).rows[0]
 
 
+@pytest.mark.short
 def test_mm1_mean_and_quantiles():
     row = queue(js.Fleet.of(1), rate=0.6, deadline=3)
     assert abs(row["mean_response"] - 2.5) < 2 * row["mean_response_ci"] < 0.06

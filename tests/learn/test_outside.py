@@ -38,6 +38,7 @@ np.save(sys.argv[3], margins)
         (DATA / "run-format-1-scorer", FLEET, 3000),
     ],
 )
+@pytest.mark.short
 def test_onnx_runtime_makes_the_simulators_choices(cli, tmp_path, policy, fleet, jobs):
     assert cli("export", policy, "--onnx", tmp_path / "policy.onnx").code == 0
     assert "--overwrite" in cli("export", policy, "--onnx", tmp_path / "policy.onnx").refusal
@@ -63,6 +64,7 @@ def test_only_networks_export(cli, tmp_path):
 
 
 @pytest.mark.parametrize("source", [js.Workload(jobs=200), js.Workload(jobs=200, deadline=None).trace()])
+@pytest.mark.short
 def test_gymnasiums_checker(source):
     env = js.DispatchEnv(source, FLEET)
     check_env(env, skip_render_check=True)

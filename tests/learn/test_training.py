@@ -145,12 +145,6 @@ def test_a_killed_command_resumes_and_its_run_loads_elsewhere(cli, tmp_path):
     assert row["success_rate"] == pytest.approx(np.mean([seed["success_rate"] for seed in row["per_seed"]]))
 
 
-@pytest.mark.parametrize("name", ["run-format-1-airl", "run-format-1-scorer"])
-def test_format_1_runs_open_and_act_as_when_they_were_stored(name):
-    stored = pd.read_csv(DATA / name / "comparison.csv").iloc[0]
-    assert js.compare(DATA / name).rows[0]["success_rate"] == pytest.approx(stored["success_rate"], abs=0.003)
-
-
 def flip_last_byte(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 

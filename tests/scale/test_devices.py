@@ -27,6 +27,7 @@ def for_cuda(function, arguments, keywords):
     return function.trace(*arguments, **keywords).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.short
 def test_every_hot_loop_lowers_for_cuda_and_none_calls_the_host():
     with as_accelerator():
         texts = {name: for_cuda(*loop()) for name, loop in LOOPS.items()}

@@ -71,6 +71,7 @@ def same_arrays(one, other):
     return jax.tree.all(jax.tree.map(np.array_equal, load_arrays(one), load_arrays(other)))
 
 
+@pytest.mark.short
 def test_two_processes_divide_uneven_streams_and_only_the_first_writes(cli, start, tmp_path):
     command = "compare", "--policy=two-choices", "--streams=601", "--jobs=30", "--timeout=0.1", "--records", "--json"
     group = start(*command, "--out=out")
@@ -116,6 +117,7 @@ def test_a_process_with_no_seed_to_train_changes_nothing(cli, start, tmp_path):
     assert cli(*command, "--out", tmp_path / "alone").results[0]["per_seed"] == results(group)[0]["per_seed"]
 
 
+@pytest.mark.short
 def test_the_death_of_the_coordinator_stops_the_other(start, tmp_path):
     first, second = start("compare", "--policy=random", "--jobs=100000000", "--out=out")
     while not (tmp_path / "host-0/out").exists():

@@ -1,0 +1,76 @@
+"""What users stored opens in every later version. The samples in tests/data are never made again: add new ones."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxsched as js
+from jaxsched.runtime.runs import load_arrays
+
+pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
+
+DATA = Path(__file__).with_name("data")
+
+
+def table():
+    features = np.arange(120).reshape(60, 2) ** 2 % 61 / 32 - 1
+    return js.Examples.of(features, np.column_stack([features[:, 0], -features[:, 0]]) + 1, ["x", "y"], ["a", "b"])
+
+
+def dispatch(agent, **small):
+    return lambda out, **more: js.train_dispatch(agent, hyperparameters=small | {"epochs": 2}, out=out, **more)
+
+
+TRAININGS = {
+    "airl": dispatch("airl", epoch_steps=40, hidden=4, replay=16, learning_starts=8, pretraining_steps=8),
+    "scorer": dispatch("scorer", generations=1, episodes=1, episode_jobs=64),
+    "selector": lambda out, **more: js.train_selector(table(), "dn1", seeds=1, out=out, **more),
+}
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return lambda name: Path(shutil.copytree(DATA / name, tmp_path / name))
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", ["run-format-1-airl", "run-format-1-scorer"])
+def test_a_dispatch_run_acts_as_when_it_was_stored(name):
+    stored = pd.read_csv(DATA / name / "comparison.csv").iloc[0]
+    assert js.compare(DATA / name).rows[0]["success_rate"] == pytest.approx(stored["success_rate"], abs=0.003)
+
+
+@pytest.mark.short
+def test_a_selector_scores_as_when_it_was_stored():
+    selector, stored = (
+        js.load_selector(DATA / "selector-format-1"),
+        pd.read_csv(DATA / "selector-format-1/expected.csv"),
+    )
+    assert (selector.algorithms, selector.feature_names) == (("a", "b"), ("x", "y"))
+    np.testing.assert_allclose(selector.scores(table().features[:8])[0], stored, atol=1e-4)
+    assert np.isfinite(selector.history["loss"]).all()
+
+
+@pytest.mark.short
+def test_labels_are_read_and_not_made_again(sample, monkeypatch):
+    monkeypatch.setattr("jaxsched.formats.labels.run_pool", None)
+    labels = js.label_pool(5, sample("labels-format-1"), nodes=3, tasks=8)
+    stored = pd.read_csv(DATA / "labels-format-1/expected.csv")
+    np.testing.assert_allclose(np.column_stack([labels.objective.ravel(), labels.work.ravel()]), stored)
+    assert len(labels.examples(draws=1)) == 5
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", TRAININGS)
+def test_an_unfinished_run_goes_on_from_its_checkpoint(sample, name):
+    folder, steps = sample(f"unfinished-format-1-{name}"), []
+    before = load_arrays(folder / "checkpoint.safetensors")
+    result = TRAININGS[name](folder, resume=True, progress=lambda done, total: steps.append(done))
+    assert steps[0] == 2 and not (folder / "checkpoint.safetensors").exists()
+    if name == "selector":
+        assert result.history["loss"][0, 0] == before["history/loss"][0, 0]
+    else:
+        assert result.curves[0]["loss"] == before["curves"][0, 0, -1] and len(result.policies) == 1
