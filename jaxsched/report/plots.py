@@ -1,5 +1,6 @@
 """Pictures of comparisons, sizings and learning curves."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,10 +20,15 @@ DASHES = ("-", "--", ":", "-.")
 LABELS = {"success_rate": "success rate", "mean_response": "mean response (s)", "loss": "loss"}
 
 
+def _label(name: str) -> str:
+    """Names are users' text: a dollar would start a formula, an underscore hide the label, and a path fill the page."""
+    return " " + "\n ".join(textwrap.wrap(name, 36)).replace("$", r"\$")
+
+
 def _styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """A line for each name. Names are users' text: a dollar would start a formula and an underscore hide a label."""
+    """A line for each name."""
     return {
-        name: {"color": COLOURS[i % 7], "linestyle": DASHES[i // 7 % 4], "label": " " + name.replace("$", r"\$")}
+        name: {"color": COLOURS[i % 7], "linestyle": DASHES[i // 7 % 4], "label": _label(name)}
         for i, name in enumerate(dict.fromkeys(names))
     }
 
