@@ -52,7 +52,8 @@ def test_log_cost():
 
 
 @pytest.mark.parametrize("sizes", [(0, 5), (1, 2**36)])
-def test_lanes_give_what_single_instances_give(sizes):
+def test_lanes_give_what_single_instances_give(sizes, monkeypatch):
+    monkeypatch.setattr(pool, "LEAST_ROWS", 150)
     batch, names = (
         generate_instances("makespan", 150, nodes=(1, 32), tasks=(1, 128), sizes=sizes),
         ["lpt", "spt", "greedy"],

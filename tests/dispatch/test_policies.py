@@ -112,7 +112,9 @@ def test_users_policies_match_their_built_in_twins():
     def soonest(seen):
         return jnp.argsort(seen.response)[0]
 
-    turns = js.Policy(lambda step, turn, seen, key: (turn + step, turn % 10), lambda params, machines: 0, 1, "turns")
+    turns = js.Policy(
+        lambda step, turn, seen, key: (turn + step, turn % 10), lambda params, machines: 0, 1, name="turns"
+    )
     fewest = js.Policy(
         lambda _, memory, seen, key: (memory, seen.lowest(seen.unfinished)), name="fewest", tracks_jobs=True
     )

@@ -9,7 +9,9 @@ STORED = Path(__file__).parents[1] / "data/fleet-format-1.toml"
 
 def test_a_format_1_file_opens_whole(tmp_path):
     groups = [js.Group(6, "cpu", slots=4), js.Group(2, "gpu", speed=1.5, price=8)]
-    assert js.read_fleet(STORED) == js.Fleet(groups, {"render": {"cpu": 10, "gpu": 1}}, queue_limit=20, timeout=5)
+    assert js.read_fleet(STORED) == js.Fleet(
+        groups, slowdown={"render": {"cpu": 10, "gpu": 1}}, queue_limit=20, timeout=5
+    )
     (tmp_path / "windows.toml").write_text(STORED.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert js.read_fleet(tmp_path / "windows.toml") == js.read_fleet(STORED)
 

@@ -117,7 +117,6 @@ def test_a_process_with_no_seed_to_train_changes_nothing(cli, start, tmp_path):
     assert cli(*command, "--out", tmp_path / "alone").results[0]["per_seed"] == results(group)[0]["per_seed"]
 
 
-@pytest.mark.short
 def test_the_death_of_the_coordinator_stops_the_other(start, tmp_path):
     first, second = start("compare", "--policy=random", "--jobs=100000000", "--out=out")
     while not (tmp_path / "host-0/out").exists():
@@ -136,13 +135,39 @@ def test_processes_that_were_given_different_work_refuse_it(start, tmp_path, dif
     assert [process.returncode for process in group] == [2, 2]
 
 
-def test_a_mistake_that_only_one_process_meets_reaches_the_other(start, tmp_path):
+def test_a_mistake_that_only_one_process_meets_stops_the_other(start, tmp_path):
     (tmp_path / "host-0/out").mkdir(parents=True)
     (tmp_path / "host-0/out/notes.txt").write_text("mine")
     first, second = start("compare", "--policy=random", "--jobs=10", "--out=out")
     assert "out already holds files" in last_words(first)
-    assert "process 0 stopped: out already holds files" in last_words(second)
-    assert (first.returncode, second.returncode) == (2, 2)
+    assert last_words(second).startswith("error:")
+    assert first.returncode == 2 and second.returncode != 0
+    assert [file.name for file in (tmp_path / "host-0/out").iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.short
+def test_three_processes_fill_in_each_other_s_rows_and_hear_why_one_failed():
+    script = """
+import sys, flax.serialization, numpy as np
+from jaxsched.runtime import hosts
+hosts.PIECE = 100
+try:
+    with hosts.joined(sys.argv[1], 3, index := int(sys.argv[2])):
+        for count in (0, 2, 7, 500):
+            rows, own = np.zeros((count, 2)), hosts.share(count)
+            rows[own] = np.arange(2 * count).reshape(count, 2)[own] + 1
+            hosts.fill_in({"rows": rows}, own)
+            assert rows.ravel().tolist() == list(range(1, 2 * count + 1))
+        if index == 1:
+            raise OSError("the disk is full")
+except Exception as error:
+    print(error)
+"""
+    address = f"127.0.0.1:{free_port()}"
+    options = {"env": os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address}, "stdout": subprocess.PIPE, "text": True}
+    group = [subprocess.Popen([sys.executable, "-c", script, address, str(i)], **options) for i in range(3)]
+    heard = "process 1 stopped: the disk is full\n"
+    assert [one.communicate(timeout=PATIENCE)[0] for one in group] == [heard, "the disk is full\n", heard]
 
 
 @pytest.mark.parametrize(
