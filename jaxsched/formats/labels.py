@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxsched.batch.generate import Counts, generate_instances
 from jaxsched.batch.instance import PROBLEMS, UNRELATED, Instance
-from jaxsched.batch.pool import ALGORITHMS, past_limits, run_pool
+from jaxsched.batch.pool import past_limits, run_pool
+from jaxsched.batch.registry import ALGORITHMS, Algorithm, find_algorithm
 from jaxsched.errors import InputError
 from jaxsched.learn.selection.labelling import Labels, as_batches, check_feasible, fingerprints, real_entries
 from jaxsched.runtime.runs import SETTINGS, load_arrays, open_run, read_settings, save_tree
@@ -36,18 +37,24 @@ def _unpacked(arrays: Mapping[str, np.ndarray], index: int) -> Instance:
     return batch
 
 
-def _stored_chunk(path: Path) -> Labels:
+def _stored_chunk(path: Path, algorithms: Sequence[str]) -> Labels:
     arrays = load_arrays(path)
     batches = [_unpacked(arrays, index) for index in range(sum(name.endswith("/problem") for name in arrays))]
-    return Labels.of(batches, arrays["objective"], arrays["work"])
+    return Labels.of(algorithms, batches, arrays["objective"], arrays["work"])
 
 
-def _label_chunk(path: Path | None, batches: Sequence[Instance], seed: int, progress: Callable[[int], None]) -> Labels:
-    outcomes = run_pool(batches, seed=seed, progress=progress)
+def _label_chunk(
+    path: Path | None,
+    batches: Sequence[Instance],
+    pool: Sequence[Algorithm],
+    seed: int,
+    progress: Callable[[int], None],
+) -> Labels:
+    outcomes = run_pool(batches, pool, seed=seed, progress=progress)
     check_feasible(outcomes)
     if path:
         save_tree(path, {"batches": [*map(_packed, batches)], "objective": outcomes.objective, "work": outcomes.work})
-    return Labels.of(batches, outcomes.objective, outcomes.work)
+    return Labels.of(outcomes.algorithms, batches, outcomes.objective, outcomes.work)
 
 
 def _ranges(counts: Counts) -> list[list[int | None]]:
@@ -64,12 +71,18 @@ def check_labelling(
     triangular: bool,
     seed: int = 0,
     own: bool = False,
+    pool: Sequence[Algorithm] = tuple(ALGORITHMS.values()),
 ) -> dict[str, Any]:
     """Refuse what `label_pool` cannot finish, before anything is written. Returns the folder's settings."""
     if not 1 <= count <= MAX_INSTANCES:
         raise InputError(f"label from 1 to {MAX_INSTANCES:,} instances, not {count:,}")
+    names = [algorithm.name for algorithm in pool]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"two algorithms of the pool are called {repeated[0]!r}; give each a name of its own")
+    if unserved := [problem for problem in PROBLEMS if not any(problem in algorithm.problems for algorithm in pool)]:
+        raise InputError(f"no algorithm of the pool applies to {unserved[0]}; add one, such as greedy")
     source = "own instances" if own else "Table 7"
-    settings: dict[str, Any] = {"algorithms": list(ALGORITHMS), "source": source, "seed": seed}
+    settings: dict[str, Any] = {"algorithms": names, "source": source, "seed": seed}
     if not own:
         generate_instances(PROBLEMS[0], 1, nodes=nodes, tasks=tasks)
         settings |= {"nodes": _ranges(nodes), "tasks": _ranges(tasks), "triangular": triangular}
@@ -77,7 +90,7 @@ def check_labelling(
         for low, high in _ranges(tasks):
             if low is None and (high or 0) < most_nodes:
                 raise InputError(f"tasks cannot range from the number of nodes, up to {most_nodes}, to {high}")
-        for algorithm in ALGORITHMS.values():
+        for algorithm in pool:
             if reason := past_limits(algorithm, most_tasks, most_nodes):
                 raise InputError(f"labelling runs the whole pool, and {reason}")
     if folder is not None and (Path(folder) / SETTINGS).exists():
@@ -97,6 +110,7 @@ def label_pool(
     tasks: Counts = (None, 100),
     triangular: bool = False,
     generate: Generate | None = None,
+    algorithms: Iterable[str | Algorithm] = tuple(ALGORITHMS),
     seed: int = 0,
     progress: Callable[[int, int], None] | None = None,
 ) -> Labels:
@@ -104,9 +118,11 @@ def label_pool(
 
     `nodes`, `tasks` and `triangular` are those of `generate_instances`. For instances of your own, pass
     `generate(chunk)`, which returns some for each chunk number from 0 on, always the same; whole chunks are kept.
+    `algorithms` is the pool, which may hold your own.
     Chunks already in `folder` are read and not run again, so a second call resumes, extends or just loads.
     """
-    settings = check_labelling(count, folder, nodes, tasks, triangular, seed, own=generate is not None)
+    pool = [find_algorithm(name) for name in algorithms]
+    settings = check_labelling(count, folder, nodes, tasks, triangular, seed, generate is not None, pool)
     place = None if folder is None else open_run(folder, KIND, settings, resume=True)
 
     def drawn(chunk: int) -> list[Instance]:
@@ -133,11 +149,11 @@ def label_pool(
         size = sum(map(len, batches)) if batches else min(CHUNK, count - done)
         path = place / f"chunk-{chunk:04d}-{size}.safetensors" if place else None
         if path and path.exists():
-            parts.append(_stored_chunk(path))
+            parts.append(_stored_chunk(path, settings["algorithms"]))
             if batches and not np.array_equal(parts[-1].instances, np.concatenate([*map(fingerprints, batches)])):
                 raise InputError(f"{path} holds other instances than `generate` gives now; label into another folder")
             advance(size)
         else:
             pool_seed = int(np.random.SeedSequence((seed, chunk)).generate_state(1)[0])
-            parts.append(_label_chunk(path, batches or drawn(chunk), pool_seed, advance))
+            parts.append(_label_chunk(path, batches or drawn(chunk), pool, pool_seed, advance))
     return Labels.join(parts)

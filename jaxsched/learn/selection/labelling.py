@@ -2,20 +2,21 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from jaxsched.batch.cost import draw_weights, log_cost
 from jaxsched.batch.instance import PROBLEMS, Instance
-from jaxsched.batch.pool import ALGORITHMS, Outcomes
+from jaxsched.batch.pool import Outcomes
 from jaxsched.errors import InputError
 from jaxsched.learn.selection.examples import Examples
 from jaxsched.learn.selection.features import FEATURES, describe, problems_of, with_weights
 
 DRAWS = 5
 TEST_SHARE = 1 / 11  # the paper's 10,000 of 110,000
+_BY_ROW = ("instances", "described", "objective", "work")
 
 
 def as_batches(instances: Instance | Iterable[Instance]) -> list[Instance]:
@@ -74,19 +75,23 @@ def check_feasible(outcomes: Outcomes) -> None:
 class Labels:
     """Every algorithm's objective and work on each instance. They hold for any weights; `labels[rows]` takes rows."""
 
+    algorithms: tuple[str, ...]
     instances: np.ndarray  # fingerprints
     described: np.ndarray  # from `features.describe`
     objective: np.ndarray  # [instances, algorithms]; NaN where an algorithm does not apply
     work: np.ndarray
 
     @classmethod
-    def of(cls, batches: Sequence[Instance], objective: np.ndarray, work: np.ndarray) -> Self:
-        return cls(np.concatenate([fingerprints(batch) for batch in batches]), describe(batches), objective, work)
+    def of(
+        cls, algorithms: Sequence[str], batches: Sequence[Instance], objective: np.ndarray, work: np.ndarray
+    ) -> Self:
+        instances = np.concatenate([fingerprints(batch) for batch in batches])
+        return cls(tuple(algorithms), instances, describe(batches), objective, work)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """The problems take turns, so that any stretch of rows is a fair mix, as a time partition is."""
-        whole = cls(*(np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])))
+        whole = cls(parts[0].algorithms, *(np.concatenate([vars(part)[name] for part in parts]) for name in _BY_ROW))
         problems = problems_of(whole.described)
         member = problems[:, None] == np.arange(len(PROBLEMS))
         progress = (member.cumsum(axis=0)[member] - 0.5) / member.sum(axis=0)[problems]
@@ -96,7 +101,7 @@ class Labels:
         return len(self.instances)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(*(values[rows] for values in vars(self).values()))
+        return replace(self, **{name: vars(self)[name][rows] for name in _BY_ROW})
 
     def examples(self, work_unit: float | tuple[float, float] = 1.0, draws: int = DRAWS, seed: int = 0) -> Examples:
         """All instances with weights drawn as in the paper, `draws` times over. The cost is ln(1 + U).
@@ -116,7 +121,7 @@ class Labels:
             features=with_weights(rows.described, prices),
             costs=log_cost(rows.objective, rows.work, prices),
             feature_names=FEATURES,
-            algorithms=tuple(ALGORITHMS),
+            algorithms=self.algorithms,
             instances=rows.instances,
             problems=problems_of(rows.described),
             problem_names=PROBLEMS,
