@@ -1,0 +1,1 @@
+"""The experiments of the AIRL and HCCMS papers, which `eval/reproduce.py` runs."""

@@ -1,0 +1,105 @@
+"""The output folder: its settings, and the finished parts that let a killed run go on."""
+
+import hashlib
+import json
+import platform
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+import jaxsched
+from eval.papers.methods import Method, digest_of
+from eval.papers.sizes import Size
+from figures.drawing.results import read_csv
+
+SETTINGS = "settings.json"
+PARTIAL = ".partial"
+
+
+def write(path: Path, text: str) -> None:
+    """The file appears only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(path.name + PARTIAL)
+    scratch.write_text(text, encoding="utf-8", newline="")
+    scratch.replace(path)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    size: Size
+    policies: Sequence[Method] = ()
+    algorithms: Sequence[Method] = ()
+    selectors: Sequence[Method] = ()
+    used: dict[str, tuple[float, float]] = field(default_factory=dict)  # CPU seconds and peak gigabytes, by part
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that a part depends on besides its name. Added algorithms join the pool, and so change every selector."""
+        package = Path(jaxsched.__file__).parent
+        sizes = asdict(self.size)
+        settings = {"size": sizes.pop("name"), **sizes}
+        settings["added_algorithms"] = [f"{each.name} {each.digest}" for each in self.algorithms]
+        settings["python"] = platform.python_version()
+        settings |= {name: version(name) for name in ("jaxsched", "jax", "jaxlib", "flax", "optax", "numpy")}
+        settings["jaxsched_code"] = digest_of([*package.rglob("*.py"), *package.rglob("*.safetensors")])
+        return dict(json.loads(json.dumps(settings)))
+
+    @property
+    def stamp(self) -> dict[str, str]:
+        """Columns for every row that is written. `run` stands for all the settings."""
+        digest = hashlib.sha256(json.dumps(self.settings).encode()).hexdigest()[:6]
+        return {name: self.settings[name] for name in ("size", "jaxsched", "jax")} | {"run": f"r{digest}"}
+
+    def open(self) -> None:
+        """Start the folder, or check that it was started with the same settings."""
+        path = self.folder / SETTINGS
+        if not path.exists():
+            if any(each.suffix != PARTIAL for each in self.folder.glob("*")):
+                raise jaxsched.InputError(f"{self.folder} holds other files and no {SETTINGS}; name another --out")
+            return write(path, json.dumps(self.settings, indent=2) + "\n")
+        try:
+            stored = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise jaxsched.InputError(f"{path} is damaged ({error}); name another --out") from error
+        for name, value in self.settings.items():
+            if stored.get(name) != value:
+                raise jaxsched.InputError(
+                    f"{self.folder} holds results made with {name} = {stored.get(name)}, not {value}; "
+                    "name another --out"
+                )
+
+    def part(self, name: str, method: Method, measure: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        """One method's samples in one setting: measured once, and from then on read."""
+        name = "/".join([name, "@".join(filter(None, (method.name, method.digest)))])
+        path = self.folder / "parts" / f"{name}.csv"
+        if not path.exists():
+            print(name, file=sys.stderr, flush=True)
+            began, samples = time.process_time(), measure()
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+            write(path, samples.assign(cpu_seconds=time.process_time() - began, peak_gb=peak).to_csv(index=False))
+        samples = read_csv(path)
+        self.used[name] = samples.pop("cpu_seconds").iloc[0], samples.pop("peak_gb").iloc[0]
+        return samples
+
+
+class Experiment(NamedTuple):
+    """`samples` yields rows of settings, `method`, `metric`, `margin`, `index` and `value`."""
+
+    samples: Callable[[Run], Iterator[pd.DataFrame]]
+    against: tuple[object, ...] = ()  # every value of `column` is paired with each of these
+    column: str = "method"
+
+
+def margin(method: str, name: str, index: Any, metrics: dict[str, Any]) -> pd.DataFrame:
+    """Samples: for each `seed` its mean over the workloads, or for each `workload` its mean over the seeds."""
+    table = pd.DataFrame({"method": method, "margin": name, "index": index, **metrics})
+    return table.melt(["method", "margin", "index"], var_name="metric")

@@ -1,0 +1,50 @@
+"""The recipes of the two papers' models, which `eval/reproduce.py` trains."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jaxsched
+
+# Each adds one thing to the one before: the agent, and what changes in its hyperparameters.
+LEARNERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "dqn": ("dqn", {}),
+    "dueling": ("dueling", {}),
+    "imitation": ("airl", {"adversarial_rate": 0.0}),
+    "airl": ("airl", {}),
+}
+# A preset and changes to it. Every learner gets the same, so that none has had more tuning than another.
+RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "default": ("default", {}),
+    "deadline": ("default", {"reward": "deadline"}),
+    "smooth": ("default", {"reward": "smooth"}),
+    "printed-deadline": ("paper", {}),
+    "printed-smooth": ("paper", {"reward": "smooth"}),
+    "rate-0.001": ("default", {"learning_rate": 0.001}),
+    "rate-0.005": ("default", {"learning_rate": 0.005}),
+    "discount-0.5": ("default", {"discount": 0.5}),
+    "discount-0.9": ("default", {"discount": 0.9}),
+}
+NETWORKS = ("dn1", "dn2", "dn3")
+
+
+def train_learner(
+    learner: str,
+    recipe: str,
+    workload: jaxsched.Workload,
+    fleet: jaxsched.Fleet,
+    seeds: int,
+    length: Mapping[str, int],
+    out: Path,
+) -> Any:
+    """Train seeds 0 and up, or go on from `out`. `length` holds the hyperparameters that shorten a small run."""
+    (agent, own), (preset, shared) = LEARNERS[learner], RECIPES[recipe]
+    changes = {**length, **shared, **own}
+    return jaxsched.train_dispatch(
+        agent, workload, fleet, seeds=seeds, preset=preset, hyperparameters=changes, out=out, resume=True
+    )
+
+
+def train_network(network: str, train: jaxsched.Examples, test: jaxsched.Examples, seeds: int, out: Path) -> Any:
+    """DN1, DN2 or DN3 with the default settings. `test` only adds learning curves."""
+    return jaxsched.train_selector(train, network, seeds=seeds, test=test, out=out, resume=True)
