@@ -74,6 +74,7 @@ def reproduce(flags: argparse.Namespace) -> None:
     run.open()
     for name in names:
         record(run, name)
+    write(run.folder / "usage.csv", run.usage().to_csv(float_format="%.2f"))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

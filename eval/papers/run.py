@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +22,7 @@ from figures.drawing.results import read_csv
 
 SETTINGS = "settings.json"
 PARTIAL = ".partial"
+USAGE = ["cpu_seconds", "peak_gb"]
 
 
 def write(path: Path, text: str) -> None:
@@ -39,18 +40,18 @@ class Run:
     policies: Sequence[Method] = ()
     algorithms: Sequence[Method] = ()
     selectors: Sequence[Method] = ()
-    used: dict[str, tuple[float, float]] = field(default_factory=dict)  # CPU seconds and peak gigabytes, by part
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """All that a part depends on besides its name. Added algorithms join the pool, and so change every selector."""
-        package = Path(jaxsched.__file__).parent
+        package, root = Path(jaxsched.__file__).parent, Path(__file__).parents[2]
         sizes = asdict(self.size)
         settings = {"size": sizes.pop("name"), **sizes}
         settings["added_algorithms"] = [f"{each.name} {each.digest}" for each in self.algorithms]
         settings["python"] = platform.python_version()
         settings |= {name: version(name) for name in ("jaxsched", "jax", "jaxlib", "flax", "optax", "numpy")}
         settings["jaxsched_code"] = digest_of([*package.rglob("*.py"), *package.rglob("*.safetensors")])
+        settings["experiment_code"] = digest_of([*root.glob("eval/papers/*.py"), root / "train/papers.py"])
         return dict(json.loads(json.dumps(settings)))
 
     @property
@@ -86,9 +87,13 @@ class Run:
             began, samples = time.process_time(), measure()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
             write(path, samples.assign(cpu_seconds=time.process_time() - began, peak_gb=peak).to_csv(index=False))
-        samples = read_csv(path)
-        self.used[name] = samples.pop("cpu_seconds").iloc[0], samples.pop("peak_gb").iloc[0]
-        return samples
+        return read_csv(path).drop(columns=USAGE)
+
+    def usage(self) -> pd.DataFrame:
+        """What each finished part took, with any compiling, labelling or training that it was the first to need."""
+        paths = sorted((self.folder / "parts").rglob("*.csv"))
+        names = [path.relative_to(self.folder / "parts").as_posix().removesuffix(".csv") for path in paths]
+        return pd.DataFrame([read_csv(path).loc[0, USAGE] for path in paths], pd.Index(names, name="part"), dtype=float)
 
 
 class Experiment(NamedTuple):
