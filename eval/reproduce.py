@@ -18,6 +18,7 @@ import jaxsched
 from eval.papers import airl, hccms, methods, subsystems, summary
 from eval.papers.run import Run, write
 from eval.papers.sizes import FULL, QUICK, TINY
+from figures.draw_papers import draw
 from train.papers import LEARNERS, NETWORKS
 
 EXPERIMENTS = airl.EXPERIMENTS | hccms.EXPERIMENTS | subsystems.EXPERIMENTS
@@ -75,6 +76,8 @@ def reproduce(flags: argparse.Namespace) -> None:
     for name in names:
         record(run, name)
     write(run.folder / "usage.csv", run.usage().to_csv(float_format="%.2f"))
+    draw(run.folder / "summary", run.folder / "figures")
+    print(f"Pictures and tables are in {run.folder / 'figures'}, and their CSV in {run.folder / 'summary'}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -47,8 +47,8 @@ def training_and_test(run: Run, unit: float) -> Any:
 
 @lru_cache(maxsize=8)
 def network(run: Run, name: str, unit: float) -> Any:
-    out = run.folder / "models" / f"unit-{unit:g}" / name
-    return train_network(name, *training_and_test(run, unit), run.size.selector_seeds, out)
+    train, test = training_and_test(run, unit)
+    return train_network(name, train, test, run.size.selector_seeds, run.folder / "models" / f"unit-{unit:g}" / name)
 
 
 @lru_cache(maxsize=8)
@@ -98,7 +98,8 @@ def measure(run: Run, scenario: str, shape: tuple[int, int], past: bool, unit: f
     partitions, subsystems = shape
     examples = labels(run, scenario, partitions * subsystems).examples(unit, draws=1)
     report, rows = contest(run, examples, unit, subsystems, name, past)
-    parts, runs = [], report.summary()["runs_per_decision"]
+    runs = report.summary()["runs_per_decision"]
+    parts: list[pd.DataFrame] = []
     for method, row in rows.items():
         paid = report.paid(row)
         parts += totals(method, paid, report.paid("oracle"), examples.instances)

@@ -122,3 +122,15 @@ def test_a_drl_selector_learns_live():
     partitions = ((jaxsched.generate_instances("makespan", 40, time), (0, 1)) for time in range(4))
     first, *_, last = jaxsched.run_selector("model2", partitions)
     assert len(set(first.algorithms)) > 10 and set(last.algorithms) <= {"rr", "random"}
+
+
+def test_labels_of_a_pool_with_an_algorithm_of_ones_own(tmp_path):
+    pile = jaxsched.Algorithm("pile", "makespan", lambda instance, key: (np.zeros(instance.max_tasks, int), 1))
+    instance = Instance.of("makespan", [4, 1, 4], 2)
+    for _ in ("labelled", "read"):
+        labels = jaxsched.label_pool(1, tmp_path, generate=lambda _: instance, algorithms=["greedy", pile])
+        assert labels.examples().algorithms == ("greedy", "pile") and labels.objective.tolist() == [[5, 9]]
+    with pytest.raises(InputError, match="two algorithms of the pool are called 'greedy'"):
+        jaxsched.label_pool(1, algorithms=["greedy", "greedy"])
+    with pytest.raises(InputError, match="no algorithm of the pool applies to unrelated-makespan"):
+        jaxsched.label_pool(1, algorithms=["lpt", pile])

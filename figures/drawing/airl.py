@@ -1,0 +1,113 @@
+"""The pictures of the AIRL paper's experiments."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
+
+from figures.drawing.results import Results, where
+from figures.drawing.style import Looks, Pictures, dots, finish, in_order, label, lines, log_scale, panels
+
+AXES = {
+    "success_rate": "success rate (share of jobs)",
+    "utilization": "utilization (share of machine time)",
+    "mean_response": "mean response (s)",
+}
+SWEEPS = {
+    "airl-rate": ("AIRL, Figure 4: arrival rate", "rate", "arrival rate (jobs/s)"),
+    "airl-jobs": ("AIRL, Figure 5: job mix", "io_jobs", "I/O jobs (share of jobs)"),
+    "airl-machines": ("AIRL, Figure 6: machine mix", "io_machines", "I/O machines (share of 10)"),
+}
+RECIPES = {
+    "default": "default",
+    "deadline": "deadline\n(Eq. 5)",
+    "smooth": "smooth",
+    "printed-deadline": "deadline\n(Eq. 5)",
+    "printed-smooth": "smooth",
+    "rate-0.001": "learning rate\n0.001",
+    "rate-0.005": "learning rate\n0.005",
+    "discount-0.5": "discount\n0.5",
+    "discount-0.9": "discount\n0.9",
+}
+BLIND_TO_TYPES = ("random", "round-robin", "earliest", "sensible")
+POINT = ["io_jobs", "io_machines"]
+
+
+def point_name(io_jobs: float, io_machines: float) -> str:
+    return f"{io_jobs:.0%} I/O jobs, {io_machines:.0%} I/O machines"
+
+
+def sweep(name: str, results: Results, looks: Looks) -> Figure:
+    table, (title, x, x_label) = results[name], SWEEPS[name]
+    figure, grid = panels(2, 2, 10, 7.4)
+    for axes, letter, (metric, y_label) in zip(grid.flat, "abc", AXES.items(), strict=False):
+        lines(axes, where(table, metric=metric), x, looks)
+        label(axes, f"({letter}) {y_label.partition(' (')[0].capitalize()}", x_label, y_label)
+    log_scale(grid[1, 0], "y", where(table, metric="mean_response")["mean"])
+    paired = where(results[f"{name}-paired"], metric="success_rate", against="airl")
+    paired = paired[~paired["method"].isin(BLIND_TO_TYPES)]
+    lines(grid[1, 1], paired.assign(mean=100 * paired["difference"], ci=100 * paired["difference_ci"]), x, looks)
+    grid[1, 1].axhline(0, color=looks["airl"].color, linewidth=1.2)
+    grid[1, 1].set_yscale("symlog", linthresh=1)
+    grid[1, 1].yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    label(grid[1, 1], "(d) The closest methods, paired with AIRL", x_label, "success rate less AIRL's (points)")
+    for axes in grid.flat:
+        axes.set_xticks(table[x].unique())
+    return finish(figure, title, table, looks, 5)
+
+
+def _by_recipe(column: np.ndarray, table: pd.DataFrame, looks: Looks, title: str, x_label: str) -> None:
+    """Success rate over response time, with the learners side by side under each recipe."""
+    places = {recipe: place for place, recipe in enumerate(table["recipe"].unique())}
+    for axes, metric in zip(column, ("success_rate", "mean_response"), strict=True):
+        learners = in_order(where(table, metric=metric), looks)[::-1]
+        for (look, rows), shift in zip(learners, np.linspace(-0.24, 0.24, len(learners)), strict=True):
+            dots(axes, look, rows["recipe"].map(places) + shift, rows["mean"], yerr=rows["ci"])
+        axes.set_xticks(range(len(places)), [RECIPES.get(recipe, recipe) for recipe in places], fontsize=9)
+        axes.set_xlim(-0.5, len(places) - 0.5)
+        axes.grid(axis="x", visible=False)
+    label(column[0], title, "", AXES["success_rate"])
+    label(column[1], "", x_label, AXES["mean_response"])
+
+
+def ablation(results: Results, looks: Looks) -> Figure:
+    table = results["airl-ablation"]
+    groups = table.groupby([table["recipe"].str.startswith("printed").rename("printed"), *POINT])
+    figure, grid = panels(2, len(groups), max(3.1 * len(groups), 9), 6.4)
+    for column, ((printed, *point), rows) in zip(grid.T, groups, strict=True):
+        title = f"{'Printed' if printed else 'Our'} hyperparameters\n{point_name(*point)}"
+        _by_recipe(column, rows.replace({"recipe": {"default": "mean of\nboth"}}), looks, title, "reward")
+    return finish(figure, "What each part of AIRL adds", table, looks)
+
+
+def tuning(results: Results, looks: Looks) -> Figure:
+    table = results["airl-tuning"]
+    figure, grid = panels(2, 1, 8, 6)
+    _by_recipe(grid[:, 0], table, looks, point_name(*table[POINT].iloc[0]), "change from our defaults")
+    return finish(figure, "The learners near their default hyperparameters", table, looks)
+
+
+def trade_off(results: Results, looks: Looks) -> Figure:
+    table = results["airl-tradeoff"]
+    groups = table.groupby(POINT, sort=False)
+    figure, grid = panels(2, len(groups), 12, 7.8)
+    for (whole, near), (point, rows) in zip(grid.T, groups, strict=True):
+        response = where(rows, metric="mean_response").set_index("method")["mean"]
+        for look, own in reversed(in_order(rows, looks)):
+            x, y = (where(own, metric=metric) for metric in ("mean_response", "success_rate"))
+            for axes in (whole, near)[: 1 + int(x["mean"].item() <= 1.4 * response.min())]:
+                dots(axes, look, x["mean"], y["mean"], xerr=x["ci"], yerr=y["ci"])
+        log_scale(whole, "x", response)
+        label(whole, point_name(*point), AXES["mean_response"], AXES["success_rate"])
+        label(near, "Those within 40% of the least response", AXES["mean_response"], AXES["success_rate"])
+    return finish(figure, "Success rate against response time at 25 jobs/s: top left is best", table, looks, 5)
+
+
+PICTURES: Pictures = {name: (name, partial(sweep, name)) for name in SWEEPS}
+PICTURES |= {
+    "airl-ablation": ("airl-ablation", ablation),
+    "airl-tuning": ("airl-tuning", tuning),
+    "airl-tradeoff": ("airl-tradeoff", trade_off),
+}

@@ -1,0 +1,126 @@
+"""One look for each method, and what all the pictures share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+from figures.drawing.results import Results
+
+
+class Look(NamedTuple):
+    label: str
+    color: str
+    marker: str
+    linestyle: str = "-"
+
+
+# Colours are Okabe and Ito's and Paul Tol's. Markers and dashes tell methods apart too: what learns is a solid line.
+LOOKS = {
+    "airl": Look("AIRL", "#D55E00", "o"),
+    "imitation": Look("Imitation, no adversary", "#E69F00", "^"),
+    "dueling": Look("Dueling-DQN", "#56B4E9", "D"),
+    "dqn": Look("DQN", "#0072B2", "s"),
+    "scorer": Look("Scorer (shipped)", "#000000", "*"),
+    "earliest-finish": Look("Earliest finish", "#CC79A7", "P", "--"),
+    "suitable": Look("Suitable", "#009E73", "v", "--"),
+    "earliest": Look("Earliest", "#332288", "<", "--"),
+    "sensible": Look("Sensible", "#882255", ">", "--"),
+    "sensible-windowed": Look("Sensible, windowed", "#AA4499", "4", ":"),
+    "round-robin": Look("Round robin", "#999933", "x", "--"),
+    "weighted-round-robin": Look("Weighted round robin", "#DDCC77", "+", ":"),
+    "least-request": Look("Least request", "#44AA99", "1", ":"),
+    "least-request-2": Look("Least request of two", "#117733", "2", ":"),
+    "peak-ewma": Look("Peak EWMA", "#CC6677", "3", ":"),
+    "two-choices": Look("Two choices", "#555555", "d", ":"),
+    "mlpts": Look("MLPTS", "#D55E00", "o"),
+    "ga-random": Look("GA", "#0072B2", "s"),
+    "random": Look("Random", "#999999", "X", "--"),
+    "dn1": Look("DN1", "#56B4E9", "D"),
+    "dn2": Look("DN2", "#332288", "d"),
+    "dn3": Look("DN3", "#0072B2", "s"),
+    "model1": Look("Model 1", "#D55E00", "o"),
+    "model2": Look("Model 2", "#E69F00", "^"),
+    "model3": Look("Model 3", "#CC79A7", "v"),
+    "model4": Look("Model 4", "#882255", "<"),
+    "model5": Look("Model 5", "#009E73", ">"),
+    "rs": Look("RS", "#999999", "X", "--"),
+    "rrs": Look("RRS", "#999933", "x", "--"),
+    "gs": Look("GS", "#44AA99", "1", "--"),
+    "sbs": Look("SBS", "#DDCC77", "+", "--"),
+    "vbs": Look("VBS", "#555555", "P", "--"),
+    "sfs": Look("SFS", "#AA4499", "2", "--"),
+    "single-best": Look("Best fixed, in hindsight", "#117733", "3", ":"),
+    "oracle": Look("Oracle", "#000000", "*", ":"),
+}
+ADDED_COLOURS, ADDED_MARKERS = ("#EE3377", "#33BBEE", "#663333", "#AAAA00", "#225555"), "hpH8"
+Looks = dict[str, Look]
+Pictures = dict[str, tuple[str, Callable[[Results, Looks], Figure]]]  # by file name: its experiment, and how to draw it
+
+
+def looks_of(methods: Iterable[str]) -> Looks:
+    """A user's methods come first, and get their looks in the order of their names."""
+    added = enumerate(sorted(set(methods) - set(LOOKS)))
+    return {name: Look(name, ADDED_COLOURS[i % 5], ADDED_MARKERS[i % 4], "-.") for i, name in added} | LOOKS
+
+
+def in_order(table: pd.DataFrame, looks: Looks) -> list[tuple[Look, pd.DataFrame]]:
+    present = set(table["method"])
+    return [(look, table[table["method"] == name]) for name, look in looks.items() if name in present]
+
+
+def panels(rows: int, columns: int, width: float, height: float, **shared: Any) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, **shared)
+    for axes in grid.flat:
+        axes.grid(alpha=0.2)
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, grid
+
+
+def label(axes: Axes, title: str, x: str, y: str) -> None:
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.set(xlabel=x, ylabel=y)
+
+
+def lines(axes: Axes, table: pd.DataFrame, x: str, looks: Looks, y: str = "mean", ci: str = "ci") -> None:
+    """A line for each method, in a band that is its 95% interval. The first methods lie on top."""
+    for look, rows in reversed(in_order(table, looks)):
+        rows = rows.sort_values(x)
+        axes.fill_between(rows[x], rows[y] - rows[ci], rows[y] + rows[ci], color=look.color, alpha=0.18, linewidth=0)
+        axes.plot(rows[x], rows[y], **look._asdict(), linewidth=1.2, markersize=5, markevery=1 + len(rows) // 12)
+
+
+def dots(axes: Axes, look: Look, x: Any, y: Any, **errors: Any) -> None:
+    axes.errorbar(x, y, **errors, linestyle="none", color=look.color, elinewidth=1)
+    axes.plot(x, y, **look._replace(linestyle="none")._asdict(), markersize=6.5)
+
+
+def log_scale(axes: Axes, which: str, values: pd.Series) -> None:
+    """With plain numbers, and limits that an interval which reaches zero does not stretch."""
+    low, high = values.min(), values.max()
+    pad = max(high / low, 1.2) ** 0.07
+    axes.set(**{f"{which}scale": "log", f"{which}lim": (low / pad, high * pad)})
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def finish(figure: Figure, title: str, table: pd.DataFrame, looks: Looks, columns: int = 6) -> Figure:
+    """Add the title, which says how large the run was, and one legend for all panels."""
+    seeds, size = table["seeds"].max(), table["size"].iloc[0]
+    notes = [f"{seeds} seeds"] * int(seeds > 1) + ["95% intervals"] * int(table["ci"].notna().any())
+    notes += [f"a {size} run"] * (size != "full")
+    figure.suptitle(f"{title} ({', '.join(notes)})" if notes else title, x=0.01, ha="left", fontsize=12)
+    drawn: dict[Any, Line2D] = {line.get_label(): line for axes in figure.axes for line in axes.get_lines()}
+    order = [look.label for look in looks.values()]
+    names = sorted((name for name in drawn if not name.startswith("_")), key=lambda name: (order + [name]).index(name))
+    figure.legend([drawn[name] for name in names], names, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
