@@ -5,10 +5,9 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import StrMethodFormatter
 
 from figures.drawing.results import Results, where
-from figures.drawing.style import Looks, Pictures, dots, finish, in_order, label, lines, log_scale, panels
+from figures.drawing.style import Looks, Pictures, dots, finish, in_order, label, lines, log_beyond, log_scale, panels
 
 AXES = {
     "success_rate": "success rate (share of jobs)",
@@ -50,8 +49,7 @@ def sweep(name: str, results: Results, looks: Looks) -> Figure:
     paired = paired[~paired["method"].isin(BLIND_TO_TYPES)]
     lines(grid[1, 1], paired.assign(mean=100 * paired["difference"], ci=100 * paired["difference_ci"]), x, looks)
     grid[1, 1].axhline(0, color=looks["airl"].color, linewidth=1.2)
-    grid[1, 1].set_yscale("symlog", linthresh=1)
-    grid[1, 1].yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    log_beyond(grid[1, 1], 1)
     label(grid[1, 1], "(d) The closest methods, paired with AIRL", x_label, "success rate less AIRL's (points)")
     for axes in grid.flat:
         axes.set_xticks(table[x].unique())
@@ -66,7 +64,7 @@ def _by_recipe(column: np.ndarray, table: pd.DataFrame, looks: Looks, title: str
         for (look, rows), shift in zip(learners, np.linspace(-0.24, 0.24, len(learners)), strict=True):
             dots(axes, look, rows["recipe"].map(places) + shift, rows["mean"], yerr=rows["ci"])
         axes.set_xticks(range(len(places)), [RECIPES.get(recipe, recipe) for recipe in places], fontsize=9)
-        axes.set_xlim(-0.5, len(places) - 0.5)
+        axes.set(xlim=(-0.5, len(places) - 0.5), ylim=(max(axes.get_ylim()[0], 0), None))
         axes.grid(axis="x", visible=False)
     label(column[0], title, "", AXES["success_rate"])
     label(column[1], "", x_label, AXES["mean_response"])

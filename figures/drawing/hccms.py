@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from figures.drawing.results import Results, where
-from figures.drawing.style import Looks, Pictures, dots, finish, in_order, label, lines, panels
+from figures.drawing.style import Looks, Pictures, dots, finish, in_order, label, lines, log_beyond, panels
 
 SCENARIOS = {
     "usual": "2-20 nodes, to 100 tasks",
@@ -36,13 +36,11 @@ def _grid(
 
 
 def _above_oracle(axes: Axes, table: pd.DataFrame, x: str, looks: Looks) -> None:
-    """On a scale that is linear up to 0.1% and logarithmic above, so that the oracle's zero is on it."""
     least = table[x].map(where(table, method="oracle").set_index(x)["mean"])
     above = table.assign(mean=100 * (table["mean"] / least - 1), ci=100 * table["ci"] / least)
     lines(axes, above, x, looks)
-    axes.set_yscale("symlog", linthresh=0.1, linscale=0.5)
+    log_beyond(axes, 0.1)
     axes.set_ylim(-0.02, 1.5 * above["mean"].max() + 0.1)
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 
@@ -57,9 +55,9 @@ def training(results: Results, looks: Looks) -> Figure:
             test.axhline(own["mean"].item(), **look._replace(marker="")._asdict(), linewidth=1.2)
         train.sharey(test)
         test.autoscale()
-        label(loss, f"{unit}: training loss", "epochs", "loss (in mean regrets)")
+        label(loss, f"{unit}: training loss", "epochs", "loss (no unit)")
         for axes, name in ((train, "training"), (test, "test")):
-            label(axes, f"{name.capitalize()} accuracy", "epochs", "share of choices as cheap as the oracle's")
+            label(axes, f"{name.capitalize()} accuracy", "epochs", "accuracy (share of choices)")
     return finish(figure, "HCCMS, Figure 4: training the selectors", table, looks)
 
 

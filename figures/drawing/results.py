@@ -12,7 +12,7 @@ Results = dict[str, pd.DataFrame]  # by file name: an experiment's, or that with
 
 def read_csv(path: Path) -> pd.DataFrame:
     """Only an empty cell is missing, so a method may be called `null`."""
-    return pd.read_csv(path, keep_default_na=False, na_values=[""], float_precision="round_trip")
+    return pd.read_csv(path, keep_default_na=False, na_values=[""])
 
 
 def read_results(folder: Path) -> Results:

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter, SymmetricalLogLocator
 
 from figures.drawing.results import Results
 
@@ -99,7 +99,7 @@ def lines(axes: Axes, table: pd.DataFrame, x: str, looks: Looks, y: str = "mean"
 
 def dots(axes: Axes, look: Look, x: Any, y: Any, **errors: Any) -> None:
     axes.errorbar(x, y, **errors, linestyle="none", color=look.color, elinewidth=1)
-    axes.plot(x, y, **look._replace(linestyle="none")._asdict(), markersize=6.5)
+    axes.plot(x, y, **look._replace(linestyle="none")._asdict(), clip_on=False, markersize=7, markeredgewidth=1.4)
 
 
 def log_scale(axes: Axes, which: str, values: pd.Series) -> None:
@@ -108,9 +108,17 @@ def log_scale(axes: Axes, which: str, values: pd.Series) -> None:
     pad = max(high / low, 1.2) ** 0.07
     axes.set(**{f"{which}scale": "log", f"{which}lim": (low / pad, high * pad)})
     axis = getattr(axes, f"{which}axis")
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axis.set_major_locator(LogLocator(subs=(1, 3) if high > 100 * low else (1, 2, 3, 5, 7)))
     axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     axis.set_minor_formatter(NullFormatter())
+
+
+def log_beyond(axes: Axes, linear: float) -> None:
+    """A scale that is linear near zero and logarithmic beyond, for differences of very different sizes."""
+    axes.set_yscale("symlog", linthresh=linear, linscale=0.7)
+    axes.yaxis.set_major_locator(SymmetricalLogLocator(base=10, linthresh=linear, subs=(1, 3)))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.autoscale_view()
 
 
 def finish(figure: Figure, title: str, table: pd.DataFrame, looks: Looks, columns: int = 6) -> Figure:
