@@ -83,13 +83,15 @@ def subsystems(results: Results, looks: Looks) -> Figure:
     return finish(figure, title, table, looks)
 
 
-def against_baselines(experiment: str, title: str, results: Results, looks: Looks) -> Figure:
+def against_baselines(experiment: str, title: str, shown: int, results: Results, looks: Looks) -> Figure:
     table = where(results[experiment], scenario="usual")
     figure, units = _grid(table, 3, 13)
     for (each, above, total), unit, rows in units:
-        lines(each, where(rows, metric="cost"), "partition", looks)
+        first = rows[rows["partition"] <= shown]
+        lines(each, first, "partition", looks)
+        each.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         label(each, f"{unit}: each partition", "time partition", "sum of ln(1 + U)")
-        _above_oracle(above, where(rows, metric="cost"), "partition", looks)
+        _above_oracle(above, first, "partition", looks)
         label(above, "The same, from the oracle", "time partition", ABOVE)
         ordered = in_order(where(rows, metric="total_cost"), looks)
         for place, (look, own) in enumerate(ordered):
@@ -159,9 +161,9 @@ PICTURES: Pictures = {
     "hccms-training": ("hccms-training", training),
     "hccms-pool": ("hccms-pool", choices),
     "hccms-ex0": ("hccms-ex0", subsystems),
-    "hccms-ex1": ("hccms-ex1", partial(against_baselines, "hccms-ex1", "HCCMS, Figure 7: trained selectors")),
+    "hccms-ex1": ("hccms-ex1", partial(against_baselines, "hccms-ex1", "HCCMS, Figure 7: trained selectors", 20)),
     "hccms-ex1-shifted": ("hccms-ex1", shifted),
-    "hccms-ex2": ("hccms-ex2", partial(against_baselines, "hccms-ex2", "HCCMS, Figure 9: Model 1 from scratch")),
+    "hccms-ex2": ("hccms-ex2", partial(against_baselines, "hccms-ex2", "HCCMS, Figure 9: Model 1 from scratch", 100)),
     "hccms-ex2-varied": ("hccms-ex2", varied),
     "hccms-ex3": ("hccms-ex3", models),
 }
