@@ -84,13 +84,6 @@ def online_summary(report: Any, unit: float) -> pd.DataFrame:
     return summary.reset_index().assign(work_unit=unit)
 
 
-def scratch(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
-    """Model 1 with no training beforehand: 100 partitions of 200 subsystems, each instance met once."""
-    for unit in WORK_UNITS:
-        stream = paper_labels(flags).examples(unit, draws=1)[: 100 * SUBSYSTEMS]
-        yield online_summary(jaxsched.compare_selectors(stream, {"model1": "model1"}, subsystems=SUBSYSTEMS), unit)
-
-
 def shift(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
     """From 2 to 20 nodes, on which DN3 was trained, to 30 to 50: 20 partitions of 200 subsystems."""
     labels = jaxsched.label_pool(20 * SUBSYSTEMS, flags.cache / "shifted", nodes=(30, 50), seed=1)
@@ -136,7 +129,7 @@ def auto(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
                 yield pd.DataFrame([row])
 
 
-EXPERIMENTS = {each.__name__: each for each in (supervised, scratch, shift, aslib, auto)}
+EXPERIMENTS = {each.__name__: each for each in (supervised, shift, aslib, auto)}
 
 
 def main() -> None:

@@ -49,7 +49,8 @@ def sweep(name: str, results: Results, looks: Looks) -> Figure:
     paired = paired[~paired["method"].isin(BLIND_TO_TYPES)]
     lines(grid[1, 1], paired.assign(mean=100 * paired["difference"], ci=100 * paired["difference_ci"]), x, looks)
     grid[1, 1].axhline(0, color=looks["airl"].color, linewidth=1.2)
-    log_beyond(grid[1, 1], 1)
+    if paired["difference"].abs().max() > 0.03:
+        log_beyond(grid[1, 1], 1)
     label(grid[1, 1], "(d) The closest methods, paired with AIRL", x_label, "success rate less AIRL's (points)")
     for axes in grid.flat:
         axes.set_xticks(table[x].unique())

@@ -63,7 +63,7 @@ def subsystems(name: str, results: Results, looks: Looks) -> pd.DataFrame:
         "makespan (min)": _column(where(table, metric="makespan"), keys, 0),
         "makespan over undivided (%)": _column(where(paired, metric="makespan"), keys, 1, "ratio", 100),
         "work (millions)": _column(where(table, metric="work"), keys, 2, scale=1e-6),
-        "work over undivided (%)": _column(where(paired, metric="work"), keys, 1, "ratio", 100),
+        "work over undivided (%)": _column(where(paired, metric="work"), keys, 2, "ratio", 100),
     }
     return _join(columns, looks)
 
