@@ -58,7 +58,7 @@ LOOKS = {
     "single-best": Look("Best fixed, in hindsight", "#117733", "3", ":"),
     "oracle": Look("Oracle", "#000000", "*", ":"),
 }
-ADDED_COLOURS, ADDED_MARKERS = ("#EE3377", "#33BBEE", "#663333", "#AAAA00", "#225555"), "hpH8"
+ADDED_COLOURS, ADDED_MARKERS = ("#EE3377", "#663333", "#225555", "#EE8866", "#AAAA00"), "hpH8"
 Looks = dict[str, Look]
 Pictures = dict[str, tuple[str, Callable[[Results, Looks], Figure]]]  # by file name: its experiment, and how to draw it
 

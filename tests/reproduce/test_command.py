@@ -85,6 +85,7 @@ def test_a_users_methods_are_in_every_picture_that_they_belong_in(whole, results
     assert where(results["hccms-pool"], method="oracle", algorithm="quickest")["mean"].item() > 0
 
 
+@pytest.mark.filterwarnings("ignore:queues grow")
 def test_dispatch_figures_are_those_of_compare(whole, results):
     workload = jaxsched.Workload(25, mix={"io": 0.9, "compute": 0.1}, jobs=100)
     folder = whole / "models" / airl.SKEWED_JOBS.name / "airl-default"
