@@ -1,14 +1,21 @@
 """A JAX simulator and learners for cloud scheduling.
 
-The names here are the whole public API. Each is imported when first used, so that importing the package is instant.
+The names here are the whole public API, which docs/api.md lists.
+Each is imported when first used, so that importing the package is instant.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxsched.api.batch import *  # noqa: F403
-    from jaxsched.api.selection import *  # noqa: F403
+    from jaxsched.batch.answer import solve_instance as solve_instance
+    from jaxsched.batch.cost import log_cost as log_cost
+    from jaxsched.batch.generate import generate_instances as generate_instances
+    from jaxsched.batch.instance import Instance as Instance
+    from jaxsched.batch.pool import run_pool as run_pool
+    from jaxsched.batch.registry import ALGORITHMS as ALGORITHMS
+    from jaxsched.batch.registry import Algorithm as Algorithm
+    from jaxsched.batch.training import train_drl as train_drl
     from jaxsched.dispatch.fleet import Fleet as Fleet
     from jaxsched.dispatch.fleet import Group as Group
     from jaxsched.dispatch.policy import Observation as Observation
@@ -20,39 +27,34 @@ if TYPE_CHECKING:
     from jaxsched.errors import InputWarning as InputWarning
     from jaxsched.formats.exported import export_onnx as export_onnx
     from jaxsched.formats.fleets import read_fleet as read_fleet
+    from jaxsched.formats.instances import read_instances as read_instances
+    from jaxsched.formats.labels import label_pool as label_pool
     from jaxsched.formats.policies import POLICIES as POLICIES
     from jaxsched.formats.traces import read_trace as read_trace
     from jaxsched.learn.environment import DispatchEnv as DispatchEnv
     from jaxsched.learn.environment import DispatchVectorEnv as DispatchVectorEnv
+    from jaxsched.learn.selection.auto import select_algorithms as select_algorithms
+    from jaxsched.learn.selection.examples import Examples as Examples
     from jaxsched.report.comparison import compare as compare
     from jaxsched.report.learning import train_dispatch as train_dispatch
+    from jaxsched.report.selecting import compare_selectors as compare_selectors
+    from jaxsched.report.selecting import cross_validate_selector as cross_validate_selector
+    from jaxsched.report.selecting import load_selector as load_selector
+    from jaxsched.report.selecting import read_examples as read_examples
+    from jaxsched.report.selecting import run_selector as run_selector
+    from jaxsched.report.selecting import train_selector as train_selector
     from jaxsched.report.sizing import size as size
 
 __version__ = "0.1.0"
 
 _MODULES = {
-    "api.batch": [
-        "ALGORITHMS",
-        "Algorithm",
-        "Instance",
-        "generate_instances",
-        "log_cost",
-        "read_instances",
-        "run_pool",
-        "solve_instance",
-        "train_drl",
-    ],
-    "api.selection": [
-        "Examples",
-        "compare_selectors",
-        "cross_validate_selector",
-        "label_pool",
-        "load_selector",
-        "read_examples",
-        "run_selector",
-        "select_algorithms",
-        "train_selector",
-    ],
+    "batch.answer": ["solve_instance"],
+    "batch.cost": ["log_cost"],
+    "batch.generate": ["generate_instances"],
+    "batch.instance": ["Instance"],
+    "batch.pool": ["run_pool"],
+    "batch.registry": ["ALGORITHMS", "Algorithm"],
+    "batch.training": ["train_drl"],
     "dispatch.fleet": ["Fleet", "Group"],
     "dispatch.policy": ["Observation", "Policy"],
     "dispatch.single": ["dynamics"],
@@ -61,11 +63,23 @@ _MODULES = {
     "errors": ["InputError", "InputWarning"],
     "formats.exported": ["export_onnx"],
     "formats.fleets": ["read_fleet"],
+    "formats.instances": ["read_instances"],
+    "formats.labels": ["label_pool"],
     "formats.policies": ["POLICIES"],
     "formats.traces": ["read_trace"],
     "learn.environment": ["DispatchEnv", "DispatchVectorEnv"],
+    "learn.selection.auto": ["select_algorithms"],
+    "learn.selection.examples": ["Examples"],
     "report.comparison": ["compare"],
     "report.learning": ["train_dispatch"],
+    "report.selecting": [
+        "compare_selectors",
+        "cross_validate_selector",
+        "load_selector",
+        "read_examples",
+        "run_selector",
+        "train_selector",
+    ],
     "report.sizing": ["size"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

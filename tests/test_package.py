@@ -2,12 +2,10 @@ import subprocess
 import sys
 
 import jaxsched
-from jaxsched.api import batch, selection
 
 
 def test_every_public_name_resolves():
     assert all(getattr(jaxsched, name) is not None for name in dir(jaxsched))
-    assert {*batch.__all__, *selection.__all__} <= set(dir(jaxsched))
 
 
 def test_importing_everything_makes_no_array_and_changes_no_setting():

@@ -49,7 +49,8 @@ class Run:
         settings = {"size": sizes.pop("name"), **sizes}
         settings["added_algorithms"] = [f"{each.name} {each.digest}" for each in self.algorithms]
         settings["python"] = platform.python_version()
-        settings |= {name: version(name) for name in ("jaxsched", "jax", "jaxlib", "flax", "optax", "numpy")}
+        settings["jaxsched"] = jaxsched.__version__
+        settings |= {name: version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
         settings["jaxsched_code"] = digest_of([*package.rglob("*.py"), *package.rglob("*.safetensors")])
         settings["experiment_code"] = digest_of([*root.glob("eval/papers/*.py"), root / "train/papers.py"])
         return dict(json.loads(json.dumps(settings)))

@@ -95,13 +95,15 @@ def train_selector(
     set_up_jax()
     from jaxsched.learn.selection.training import Plan
     from jaxsched.report.selector_files import write_report
+    from jaxsched.runtime import hosts
 
     plan, opening = Plan(model, seeds, seed, epochs, partitions, subsystems), {"resume": resume, "overwrite": overwrite}
     if aslib or features:
         selector, report, title = _on_table(out, plan, aslib or features, costs, opening)
     else:
         selector, report, title = _on_pool(out, plan, POOL_DEFAULTS | given, pretrained, opening)
-    write_report(out, selector, report)
+    if hosts.leads():
+        write_report(out, selector, report)
     if json:
         print_json(report.rows())
     else:
@@ -110,9 +112,9 @@ def train_selector(
 
 
 def _on_table(out: Path, plan: Any, source: Any, costs: Path | None, opening: dict[str, bool]) -> tuple[Any, Any, str]:
-    from jaxsched.api.selection import read_examples
     from jaxsched.learn.selection.training import fit, open_training
     from jaxsched.learn.selection.trials import cross_validate, fold_of_each_row
+    from jaxsched.report.selecting import read_examples
     from jaxsched.report.selectors import SelectorReport
 
     examples = read_examples(source, costs)
@@ -130,14 +132,14 @@ def _on_table(out: Path, plan: Any, source: Any, costs: Path | None, opening: di
 def _on_pool(
     out: Path, plan: Any, data: dict[str, Any], start: Path | None, opening: dict[str, bool]
 ) -> tuple[Any, Any, str]:
-    from jaxsched.api.selection import compare_selectors, label_pool
     from jaxsched.batch.instance import PROBLEMS
     from jaxsched.batch.pool import ALGORITHMS
-    from jaxsched.formats.labels import check_labelling
+    from jaxsched.formats.labels import check_labelling, label_pool
     from jaxsched.learn.selection.auto import load_selector
     from jaxsched.learn.selection.features import FEATURES
     from jaxsched.learn.selection.labelling import check_work_unit
     from jaxsched.learn.selection.training import fit, open_training
+    from jaxsched.report.selecting import compare_selectors
 
     store = data.pop("labels", out / "labels")
     data |= {name: _ranges(f"--{name}", data[name]) for name in ("nodes", "tasks")}

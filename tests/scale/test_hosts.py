@@ -117,6 +117,45 @@ def test_a_process_with_no_seed_to_train_changes_nothing(cli, start, tmp_path):
     assert cli(*command, "--out", tmp_path / "alone").results[0]["per_seed"] == results(group)[0]["per_seed"]
 
 
+@pytest.mark.parametrize("model", ["dn1", "model4"])
+def test_two_processes_train_the_selector_that_one_does(cli, start, tmp_path, model):
+    random = np.random.default_rng(0)
+    names, (x, a, b) = [f"i{row}" for row in range(40)], random.random((3, 40))
+    pd.DataFrame({"id": names, "x": x, "fold": np.arange(40) % 2}).to_csv(tmp_path / "features", index=False)
+    pd.DataFrame({"id": names, "a": a, "b": b}).to_csv(tmp_path / "costs", index=False)
+    command = "train", "selector", "--features", tmp_path / "features", "--costs", tmp_path / "costs", "--json"
+    command += "--model", model, "--seeds=3", "--partitions=12", "--subsystems=5"
+    group = start(*command, "--out=run")
+    assert cli(*command, "--out", tmp_path / "alone").results == results(group)
+    assert same_arrays(tmp_path / "host-0/run/selector.safetensors", tmp_path / "alone/selector.safetensors")
+
+
+def test_two_processes_label_as_one_does_and_reuse_the_first_one_s_chunks(tmp_path):
+    script = """
+import sys, numpy as np, jaxsched as js
+from pathlib import Path
+from jaxsched.cli.hosts import on_hosts
+from jaxsched.formats import labels
+labels.CHUNK = 35
+@on_hosts
+def label(labels):
+    np.save(sys.argv[3] + ".npy", js.label_pool(int(sys.argv[4]), labels, algorithms=["random"], tasks=30).objective)
+flags = {"coordinator": sys.argv[1], "processes": 2, "process_id": int(sys.argv[2])}
+label(labels=Path(sys.argv[3]), **(flags if sys.argv[1] else dict.fromkeys(flags)))
+"""
+
+    def launch(address, index, name, count):
+        return subprocess.Popen([sys.executable, "-c", script, address, str(index), tmp_path / name, str(count)])
+
+    assert [one.wait(PATIENCE) for one in (launch("", 0, "alone", 70), launch("", 0, "first", 35))] == [0, 0]
+    stored, address = (tmp_path / "first/chunk-0000-35.safetensors").stat(), f"127.0.0.1:{free_port()}"
+    assert [one.wait(PATIENCE) for one in (launch(address, 0, "first", 70), launch(address, 1, "second", 70))] == [0, 0]
+    for name in ("first", "second"):
+        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), np.load(tmp_path / "alone.npy"))
+    assert (tmp_path / "first/chunk-0000-35.safetensors").stat().st_ino == stored.st_ino
+    assert not (tmp_path / "second").exists()
+
+
 def test_the_death_of_the_coordinator_stops_the_other(start, tmp_path):
     first, second = start("compare", "--policy=random", "--jobs=100000000", "--out=out")
     while not (tmp_path / "host-0/out").exists():

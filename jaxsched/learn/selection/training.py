@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from jaxsched.learn.selection.selector import (
     save_selector,
 )
 from jaxsched.learn.selection.supervised import EPOCHS, Learner, supervised
+from jaxsched.runtime import hosts
 from jaxsched.runtime.devices import map_blocks
 from jaxsched.runtime.runs import load_arrays, load_tree, open_run, save_tree
 
@@ -83,16 +85,17 @@ def _run_rounds(
         done = int(arrays["rounds"])
     watchers = [_watcher(learner, name, examples) for name, examples in watched.items()]
 
-    def advance(round_: int, index: int) -> tuple[Any, dict[str, float]]:
+    def advance(round_: int, index: int) -> list[Any]:
         state, diagnostics = learner.advance(index, states[index], round_)
         for watch in watchers:
             diagnostics |= watch(learner.params(state))
-        return jax.device_get(state), diagnostics
+        return [jax.tree.leaves(jax.device_get(state)), diagnostics]
 
     saved = time.monotonic()
     for round_ in range(done, learner.rounds):
-        for index, (state, diagnostics) in enumerate(map_blocks(partial(advance, round_), range(seeds))):
-            states[index] = state
+        own = list(map_blocks(partial(advance, round_), hosts.share(seeds)))
+        for index, (leaves, diagnostics) in enumerate(chain(*hosts.exchange(own))):
+            states[index] = jax.tree.unflatten(jax.tree.structure(states[index]), leaves)
             for name, value in diagnostics.items():
                 history.setdefault(name, np.full((seeds, learner.rounds), np.nan))[index, round_] = value
         if checkpoint and (time.monotonic() - saved >= CHECKPOINT_SECONDS or round_ + 1 == learner.rounds):

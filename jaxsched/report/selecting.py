@@ -1,4 +1,4 @@
-"""The public names of algorithm selection."""
+"""Training, comparing and running selectors from Python."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,10 +9,8 @@ import numpy as np
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.pool import ALGORITHMS
 from jaxsched.formats.aslib import read_aslib
-from jaxsched.formats.labels import label_pool
 from jaxsched.formats.outcomes import read_outcomes
 from jaxsched.learn.selection import auto, framework
-from jaxsched.learn.selection.auto import select_algorithms
 from jaxsched.learn.selection.examples import Examples
 from jaxsched.learn.selection.features import FEATURES
 from jaxsched.learn.selection.live import live_partition
@@ -21,18 +19,6 @@ from jaxsched.learn.selection.supervised import EPOCHS
 from jaxsched.learn.selection.training import Plan, Progress, fit, open_training
 from jaxsched.learn.selection.trials import as_strategy, cross_validate, try_selectors
 from jaxsched.report.selectors import SelectorReport
-
-__all__ = [
-    "Examples",
-    "compare_selectors",
-    "cross_validate_selector",
-    "label_pool",
-    "load_selector",
-    "read_examples",
-    "run_selector",
-    "select_algorithms",
-    "train_selector",
-]
 
 
 def read_examples(source: str | Path, costs: str | Path | None = None) -> Examples:

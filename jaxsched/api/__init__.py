@@ -1,1 +1,0 @@
-"""The public names, one module for each part of the product."""
