@@ -1,5 +1,6 @@
 """One block of streams on one device: policies place its jobs a chunk at a time."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,11 +20,13 @@ from jaxsched.dispatch.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Carry, Place, rollout
 from jaxsched.dispatch.trace import Resampled, Trace
 from jaxsched.runtime import draws
+from jaxsched.runtime.devices import on_cpu
 from jaxsched.runtime.native import COMPILER_OPTIONS
 
 SECTIONS = 16
 PLAIN_JOBS = 2**17  # up to here, the rounding of random gaps averages out without a residue
 MAX_CHUNK = 2**18
+CALLS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,6 @@ _compile = partial(jax.jit, rollout, static_argnames=("act", "batched", "kept"),
 # Our own costs are never NaN, so their minimum needs no check for it; a user's policy gets XLA's defaults.
 _own_rollout = _compile(compiler_options=COMPILER_OPTIONS | {"xla_cpu_enable_fast_min_max": True})
 _users_rollout = _compile()
-_drain_time = jax.jit(drain_time)
 
 
 @partial(jax.jit, static_argnames=("streams", "sections", "slots", "exact", "noisy", "tracked_jobs", "responses"))
@@ -111,6 +113,7 @@ class Block:
                 [policy.params for policy in policies],
             )
         )
+        self.running: deque[Array] = deque()
         self.carries: list[Carry] = []
         self.histograms: list[Array] = []
         self.records: list[list[Outcome]] = [[] for _ in policies]
@@ -152,15 +155,19 @@ class Block:
                 batched=batched,
                 kept=min(options.recorded, len(self.streams)),
             )
-            sums, self.histograms[i] = jax.block_until_ready(_count(carry.sums, self.histograms[i], bins, self.section))
+            sums, self.histograms[i] = _count(carry.sums, self.histograms[i], bins, self.section)
             self.carries[i] = carry._replace(sums=sums)
+            # Staying ahead keeps the device busy, but every chunk that waits holds memory.
+            self.running.append(bins)
+            if len(self.running) > (CALLS_AHEAD if on_cpu() else 1):
+                self.running.popleft().block_until_ready()
             if self.recorded:
                 rows = np.s_[: self.source.jobs - start, : self.recorded]
                 self.records[i].append(jax.tree.map(lambda field, rows=rows: np.asarray(field)[rows].copy(), outcome))
 
     def totals(self) -> Iterator[Totals]:
         for carry, histogram, records in zip(self.carries, self.histograms, self.records, strict=True):
-            sums = carry.sums.on_host() | {"drain": np.asarray(_drain_time(carry.state._replace(ledger=None)))}
+            sums = carry.sums.on_host() | {"drain": drain_time(np.asarray(carry.state.backlog))}
             yield Totals(
                 {name: values[: self.real] for name, values in sums.items()},
                 np.asarray(histogram)[:-1].reshape(-1, metrics.BINS),

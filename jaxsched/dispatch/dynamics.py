@@ -7,6 +7,7 @@ the state or the fleet, and is not compiled.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
@@ -154,6 +155,6 @@ def step(fleet: Machines, state: State, job: Job, machine: Array) -> tuple[State
     return State(jnp.where(slot, longer, backlog), residue, believed, ledger), Outcome(machine, wait, execution, status)
 
 
-def drain_time(state: State) -> Array:
+def drain_time(backlog: np.ndarray) -> np.ndarray:
     """[streams] Seconds until the last job placed so far finishes."""
-    return jnp.where(state.backlog < NEVER / 2, _positive(state.backlog), 0).max(axis=(0, 1))
+    return backlog.max(axis=(0, 1), where=backlog < NEVER / 2, initial=0)
