@@ -111,20 +111,20 @@ def _confine(cores: list[int], cache: str) -> None:
 def cores() -> Rows:
     """A process on one core and a process on two take turns. It needs Linux."""
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    # Each with the seconds that it may take, compiling included.
+    # Each with its turns, and the seconds that they may take with compiling.
     works = {
-        "simulating 4,096 streams": (partial(simulate, 4096), 25),
-        "training 4 seeds for 2 epochs": (partial(train, 4, epochs=2), 50),
-        "the pool on 500 instances": (partial(label, 500), 130),
+        "simulating 4,096 streams": (partial(simulate, 4096), 16, 40),
+        "training 4 seeds for 2 epochs": (partial(train, 4, epochs=2), 8, 60),
+        "the pool on 500 instances": (partial(label, 500), 4, 130),
     }
     rows: Rows = []
     with tempfile.TemporaryDirectory() as cache:
         one, two = (ProcessPoolExecutor(1, get_context("spawn"), _confine, (allowed[:n], cache)) for n in (1, 2))
         with one, two:
-            for name, (work, needs) in works.items():
+            for name, (work, rounds, needs) in works.items():
                 if len(allowed) > 1 and seconds_left() > needs:
                     turns = {"two": partial(two.submit, work), "one": partial(one.submit, work)}
-                    best = fastest({n: lambda s=submit: s().result() for n, submit in turns.items()}, 4)  # type: ignore[misc]
+                    best = fastest({n: lambda s=submit: s().result() for n, submit in turns.items()}, rounds)  # type: ignore[misc]
                     rows.append({"work": name, "one_core_s": best["one"], "two_cores_s": best["two"]})
                     rows[-1]["speed_up"] = best["one"] / best["two"]
     return rows

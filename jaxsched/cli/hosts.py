@@ -22,6 +22,7 @@ from jaxsched.cli.workload import option
 from jaxsched.errors import InputError
 
 WRITTEN = ("out", "labels")  # flags whose folders only process 0 needs
+NAME_OR_PATH = ("policy", "director", "fleet")
 LAST_WORDS = """
 import shutil, sys
 if not sys.stdin.read():
@@ -68,12 +69,14 @@ def _require_free(address: str) -> None:
 
 def _fingerprint(value: Any) -> str:
     """A flag's value; for a file or folder, its content, since hosts may keep it in different places."""
+    from jaxsched.formats.policies import POLICIES
+
     if isinstance(value, list):
         return ", ".join(map(_fingerprint, value))
     text = str(value)
     file, _, name = text.rpartition(":")
     path, name = (Path(file), name) if file.endswith(".py") else (Path(text), "")
-    if not isinstance(value, str | Path) or not text or not os.path.exists(path):
+    if value is None or not text or text in POLICIES or not os.path.exists(path):
         return text
     digest = hashlib.sha256(name.encode())
     for each in sorted(path.iterdir()) if path.is_dir() else [path]:
@@ -89,7 +92,10 @@ def _require_agreement(command: str, values: dict[str, Any]) -> None:
     own = {"the command": command, "jaxsched": __version__, "jax": version("jax")}
     for name, value in values.items():
         flag = "the trace" if name == "trace" else "--" + name.replace("_", "-")
-        own[flag] = _fingerprint(value) if name not in WRITTEN else "given" if value else "not given"
+        if name in WRITTEN:
+            own[flag] = "given" if value else "not given"
+        else:
+            own[flag] = _fingerprint(value) if isinstance(value, Path) or name in NAME_OR_PATH else str(value)
     first, *others = hosts.exchange(own)
     for index, other in enumerate(others, 1):
         for name in own:

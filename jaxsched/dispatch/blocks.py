@@ -1,6 +1,5 @@
 """One block of streams on one device: policies place its jobs a chunk at a time."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,13 +19,11 @@ from jaxsched.dispatch.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Carry, Place, rollout
 from jaxsched.dispatch.trace import Resampled, Trace
 from jaxsched.runtime import draws
-from jaxsched.runtime.devices import on_cpu
 from jaxsched.runtime.native import COMPILER_OPTIONS
 
 SECTIONS = 16
 PLAIN_JOBS = 2**17  # up to here, the rounding of random gaps averages out without a residue
 MAX_CHUNK = 2**18
-CALLS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -113,7 +110,7 @@ class Block:
                 [policy.params for policy in policies],
             )
         )
-        self.running: deque[Array] = deque()
+        self.running: Array | None = None
         self.carries: list[Carry] = []
         self.histograms: list[Array] = []
         self.records: list[list[Outcome]] = [[] for _ in policies]
@@ -157,10 +154,9 @@ class Block:
             )
             sums, self.histograms[i] = _count(carry.sums, self.histograms[i], bins, self.section)
             self.carries[i] = carry._replace(sums=sums)
-            # Staying ahead keeps the device busy, but every chunk that waits holds memory.
-            self.running.append(bins)
-            if len(self.running) > (CALLS_AHEAD if on_cpu() else 1):
-                self.running.popleft().block_until_ready()
+            # Staying one call ahead keeps the device busy; further ahead, waiting chunks only hold memory.
+            jax.block_until_ready(self.running)
+            self.running = bins
             if self.recorded:
                 rows = np.s_[: self.source.jobs - start, : self.recorded]
                 self.records[i].append(jax.tree.map(lambda field, rows=rows: np.asarray(field)[rows].copy(), outcome))

@@ -113,7 +113,8 @@ def test_a_dead_process_stops_the_other_and_the_run_resumes_to_the_same_weights(
 
 def test_a_process_with_no_seed_to_train_changes_nothing(cli, start, tmp_path):
     command = [*TRAIN, "--seeds=1", "--epochs=2"]
-    group = start(*command, "--out=run")
+    (tmp_path / "host-0/dueling").mkdir(parents=True)  # a flag's word is not a path, though a folder has that name
+    group = start(*command, "--out=dueling")
     assert cli(*command, "--out", tmp_path / "alone").results[0]["per_seed"] == results(group)[0]["per_seed"]
 
 
