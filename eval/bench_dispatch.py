@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from agreement import SLOWDOWN
 from dispatch_peers import numba_all_cores, numba_one_thread, with_simpy
 from measuring import Rows, command, fastest, run_parts, seconds
 
 import jaxsched
 
 JOBS, STREAMS = 8000, 1024
-SLOWDOWN = np.repeat([[1.0, 2.0], [2.0, 1.0]], 5, axis=1)
 RULE = ("--policy", "earliest-finish")
 
 

@@ -29,6 +29,7 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
     """Streams in a block: what stays in a core's cache or fits an accelerator, and leaves none of them idle."""
     cells = (options.width or fleet.machines) * fleet.most_slots
     rows = power_of_two(source.jobs) if any(needs_ledger(policy, fleet) for policy in policies) else 0
+    countable = 2**31 // power_of_two(source.jobs + 1)  # a block's histogram counts in int32
     if devices.on_cpu():
         fits = min(max(power_of_two(4096 / cells), 64), STREAMS_PER_CORE)
         busy = max(power_of_two(streams * len(policies) // devices.workers() + 1) // 2, LEAST_STREAMS)
@@ -36,11 +37,11 @@ def _block_size(policies: Sequence[Policy], source: Source, fleet: Fleet, option
     else:
         # A chunk's jobs, keys and results; each policy's state and what a step makes of it; a ledger.
         stream_bytes = 4 * (16 * STEPS + 32 * cells * min(len(policies), POLICIES_AT_ONCE) + 4 * rows)
-        fits = min(devices.most_that_fit(stream_bytes), MAX_CHUNK, 2**31 // power_of_two(source.jobs + 1))
+        fits = min(devices.most_that_fit(stream_bytes), MAX_CHUNK, countable)
         rounds = -(-streams // (fits * devices.workers()))
         size = options.chunk or -(-streams // (rounds * devices.workers()))
     size = min(size, streams) if options.chunk else size
-    return max(min(size, 2**31 // power_of_two(source.jobs + 1)), 1)  # a block's histogram counts in int32
+    return max(min(size, countable), 1)
 
 
 def _run_blocks(
