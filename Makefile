@@ -6,7 +6,7 @@ PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The tests start many processes, each of which would otherwise compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-newer lint gpu-cost
+.PHONY: demo test test-slow test-all test-newer lint
 
 demo: $(VENV)/installed
 	$(BIN)/jaxsched compare
@@ -35,15 +35,6 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
-
-# Compiles every hot loop for an H100, or those in LOOPS=. It needs no GPU, but installs about 5 GB of CUDA.
-gpu-cost: .venv-cuda/installed
-	.venv-cuda/bin/python eval/gpu_cost.py $(LOOPS)
-
-.venv-cuda/installed: pyproject.toml
-	$(PYTHON312) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q -e '.[cuda]' 'jax==0.11.2'
-	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

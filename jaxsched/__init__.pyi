@@ -22,11 +22,11 @@ from jaxsched.batch.registry import ALGORITHMS as ALGORITHMS
 from jaxsched.batch.registry import VECTOR_RULES as VECTOR_RULES
 from jaxsched.batch.registry import Algorithm as Algorithm
 from jaxsched.batch.solve import solve_instance as solve_instance
-from jaxsched.dispatch.fleet import Fleet as Fleet
-from jaxsched.dispatch.fleet import Group as Group
-from jaxsched.dispatch.operations import Autoscale as Autoscale
-from jaxsched.dispatch.operations import Client as Client
-from jaxsched.dispatch.operations import Outage as Outage
+from jaxsched.dispatch.model.fleet import Fleet as Fleet
+from jaxsched.dispatch.model.fleet import Group as Group
+from jaxsched.dispatch.model.operations import Autoscale as Autoscale
+from jaxsched.dispatch.model.operations import Client as Client
+from jaxsched.dispatch.model.operations import Outage as Outage
 from jaxsched.dispatch.policies.policy import Observation as Observation
 from jaxsched.dispatch.policies.policy import Policy as Policy
 from jaxsched.dispatch.single import dynamics as dynamics

@@ -1,4 +1,4 @@
-"""Fit the named step times of LLM servers to public measurements, and write jaxsched/dispatch/presets.json."""
+"""Fit the named step times of LLM servers to public measurements, and write jaxsched/dispatch/model/presets.json."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from scipy.optimize import nnls
 import jaxsched as js
 
 COEFFICIENTS = ("base", "prefill_token", "sequence", "kv_token")
-SHIPPED = Path(__file__).resolve().parents[1] / "jaxsched/dispatch/presets.json"
+SHIPPED = Path(__file__).resolve().parents[1] / "jaxsched/dispatch/model/presets.json"
 
 SPLITWISE = "Mutinifni/splitwise-sim at 8f99e7d (MIT); Patel et al., Splitwise, ISCA 2024"
 SPLITWISE_SERVERS = {  # the table's model, hardware and tensor_parallel

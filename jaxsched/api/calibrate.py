@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from jaxsched.api.cautions import warn
+from jaxsched.dispatch.analysis.step_fit import ROUNDS, StepFit, fit_step, relative_errors
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.engine import COMPLETED
-from jaxsched.dispatch.fleet import Fleet, Group
-from jaxsched.dispatch.llm_step import Step
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.llm_step import Step
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.simulate import Progress, simulate
-from jaxsched.dispatch.step_fit import ROUNDS, StepFit, fit_step, relative_errors
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.formats.fleets import write_fleet

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jaxsched.dispatch.analysis.load import bounds_waits, offered_load
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.fleet import Fleet, type_key
-from jaxsched.dispatch.llm_step import Step
-from jaxsched.dispatch.load import bounds_waits, offered_load
 from jaxsched.dispatch.machines import per_machine, slowdowns, unmatched
+from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.model.llm_step import Step
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.workloads.generated import Workload

@@ -11,12 +11,12 @@ import numpy as np
 from jaxsched.api.cautions import cautions, oversized, unfilled, warn
 from jaxsched.api.policies import PolicyLike
 from jaxsched.api.setting import add_grid_point, describe, identify, named_policies, run_config, shared_width
-from jaxsched.dispatch.bound import success_bound
-from jaxsched.dispatch.checks import MAX_RECORDS, check_number
+from jaxsched.dispatch.analysis.bound import success_bound
+from jaxsched.dispatch.analysis.load import bounds_waits, check_suited, offered_load, with_defaults
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import bounds_waits, check_suited, offered_load, with_defaults
 from jaxsched.dispatch.metrics import Totals
+from jaxsched.dispatch.model.checks import MAX_RECORDS, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.simulate import Progress, simulate
 from jaxsched.dispatch.workloads.generated import Workload

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxsched.api.setting import shared_width
-from jaxsched.dispatch.checks import TooManyJobs
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.metrics import Counts, Totals
-from jaxsched.dispatch.operations import CAUSES
+from jaxsched.dispatch.model.checks import TooManyJobs
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.operations import CAUSES
+from jaxsched.dispatch.model.slo import Slo
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.simulate import simulate
-from jaxsched.dispatch.slo import Slo
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.report.results import Row

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array
 
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation, Policy
 from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS, ROUTERS
 from jaxsched.errors import InputError

@@ -5,9 +5,9 @@ from itertools import count, groupby
 from typing import Any
 
 from jaxsched.api.policies import PolicyLike, default_policies, load_policies
-from jaxsched.dispatch.checks import MAX_MACHINES
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.checks import MAX_MACHINES
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace

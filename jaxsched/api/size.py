@@ -16,12 +16,12 @@ from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, identify, named_policies, run_config, shared_width
 from jaxsched.api.size_search import Search, probes
 from jaxsched.api.target_search import TargetSearch, with_target
-from jaxsched.dispatch.checks import MAX_MACHINES, MAX_SLOT_TABLE, TooManyJobs, check_number
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import DEFAULT_LOAD, check_suited, offered_load
+from jaxsched.dispatch.analysis.load import DEFAULT_LOAD, check_suited, offered_load
+from jaxsched.dispatch.analysis.size_bounds import Bound, size_bound
+from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, TooManyJobs, check_number
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.slo import TOKEN_TIMES, Slo, parse_slos
 from jaxsched.dispatch.simulate import STREAMS_PER_CORE, Progress
-from jaxsched.dispatch.size_bounds import Bound, size_bound
-from jaxsched.dispatch.slo import TOKEN_TIMES, Slo, parse_slos
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, counted

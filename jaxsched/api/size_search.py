@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
 
 from jaxsched.api.judge import Judge
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.report.results import Row
 
 MOST_HEADROOM, HEADROOM_STEPS = 16, 7

@@ -14,9 +14,9 @@ from jaxsched.api.compare import Comparison, compare
 from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, named_policies, run_config
 from jaxsched.api.variations import changed_fleet, changed_source, fleet_names, source_names
-from jaxsched.dispatch.checks import TooManyJobs, check_number
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import sized_for
+from jaxsched.dispatch.analysis.load import sized_for
+from jaxsched.dispatch.model.checks import TooManyJobs, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.simulate import Progress
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace

@@ -7,7 +7,7 @@ So the search does not bisect: it runs the targets from the highest down.
 from dataclasses import dataclass, field, replace
 
 from jaxsched.api.judge import Judge
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.report.results import Row, expense
 
 TARGETS = tuple(percent / 100 for percent in range(100, 0, -5))

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxsched.api.policies import PolicyLike, load_policies
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import with_defaults
+from jaxsched.dispatch.analysis.load import with_defaults
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError

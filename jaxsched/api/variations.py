@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsched.dispatch.checks import MAX_SECONDS, check_number
-from jaxsched.dispatch.fleet import Fleet, Group, type_key
-from jaxsched.dispatch.operations import Autoscale, Client, Outage
+from jaxsched.dispatch.model.checks import MAX_SECONDS, check_number
+from jaxsched.dispatch.model.fleet import Fleet, Group, type_key
+from jaxsched.dispatch.model.operations import Autoscale, Client, Outage
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError

@@ -8,7 +8,7 @@ import typer
 from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, show
 from jaxsched.cli.compare import COMPARISON_TABLES
 from jaxsched.cli.workload import Out, Policies, RandomTies, Streams, WorkloadFlags, option, with_workload_flags
-from jaxsched.dispatch.slo import parse_slos
+from jaxsched.dispatch.model.slo import parse_slos
 from jaxsched.errors import InputError
 from jaxsched.runtime.files import refuse_inputs, results_folder
 

@@ -15,7 +15,7 @@ from jaxsched.cli.common import note, offering
 from jaxsched.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxsched.dispatch.fleet import Fleet
+    from jaxsched.dispatch.model.fleet import Fleet
     from jaxsched.dispatch.workloads.generated import Workload
     from jaxsched.dispatch.workloads.trace import Trace
 
@@ -147,7 +147,7 @@ class WorkloadFlags:
                 raise InputError(f"--{name.replace('_', '-')} {why}")
 
     def _generated(self) -> "Workload":
-        from jaxsched.dispatch.checks import check_number
+        from jaxsched.dispatch.model.checks import check_number
         from jaxsched.dispatch.workloads.generated import Workload
 
         self._refuse(TRACE_ONLY, "needs a trace")
@@ -209,7 +209,7 @@ class WorkloadFlags:
 
     def given_fleet(self) -> "Fleet":
         """The fleet that the flags describe: one machine, if its size is left to a trace."""
-        from jaxsched.dispatch.fleet import Fleet
+        from jaxsched.dispatch.model.fleet import Fleet
         from jaxsched.formats.fleets import read_fleet
 
         default = Fleet.of(io=5, compute=5) if self.trace is None else Fleet.of(1)
@@ -221,7 +221,7 @@ class WorkloadFlags:
         return fleet if self.machines is None else fleet.resized(self.machines)
 
     def setting(self) -> tuple["Workload | Trace", "Fleet"]:
-        from jaxsched.dispatch.load import sized_for
+        from jaxsched.dispatch.analysis.load import sized_for
         from jaxsched.dispatch.workloads.trace import Trace
 
         fleet, source = self.given_fleet(), self.source()

@@ -12,9 +12,9 @@ from jaxtyping import Array
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.choice import fifo_for
 from jaxsched.dispatch.engines.engine import Engine, Outcome
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.machines import Machines, fleet_arrays
 from jaxsched.dispatch.metrics import BINS, Counts, Totals, with_usage
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Carry, ChunkInputs, rollout
 from jaxsched.dispatch.tally import Counting, Tally

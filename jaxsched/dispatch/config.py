@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxsched.dispatch.checks import MAX_CHUNK, MAX_STREAMS, check_number
+from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_STREAMS, check_number
 
 
 @dataclass(frozen=True)

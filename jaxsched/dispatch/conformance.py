@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsched.dispatch.checks import MAX_JOBS
 from jaxsched.dispatch.engines.choice import engine_for
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.machines import fleet_arrays
+from jaxsched.dispatch.model.checks import MAX_JOBS
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import peek
 from jaxsched.dispatch.workloads.generated import Workload

@@ -14,17 +14,17 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.blocks import draw_chunk, rollout_options
-from jaxsched.dispatch.checks import MAX_HELD_JOBS, TooManyJobs
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.choice import engine_for, most_held
 from jaxsched.dispatch.engines.engine import COMPLETED, Outcome
 from jaxsched.dispatch.engines.events.engine import Events
 from jaxsched.dispatch.engines.events.state import Ended
 from jaxsched.dispatch.event_tally import EventTally
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.layout import MANY_STREAMS
 from jaxsched.dispatch.machines import Machines, fleet_arrays
 from jaxsched.dispatch.metrics import BINS, Counts, Totals, with_usage
+from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, TooManyJobs
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Arrivals, Carry, take_turns
 from jaxsched.dispatch.tally import Counting

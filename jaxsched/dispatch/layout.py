@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxsched.dispatch.checks import MAX_CHUNK
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.choice import fifo_for
 from jaxsched.dispatch.engines.llm import Llm
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.checks import MAX_CHUNK
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.jobs import STEPS, Source, power_of_two
 from jaxsched.runtime import devices

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxsched.dispatch.fleet import Fleet, type_key
+from jaxsched.dispatch.model.fleet import Fleet, type_key
 from jaxsched.dispatch.operation_arrays import Operations, operation_arrays
 
 MISMATCH = 2.0

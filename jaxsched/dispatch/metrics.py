@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxsched.dispatch.engines.engine import COMPLETED, REJECTED, ROUNDING, TIMED_OUT, Outcome
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.machines import per_machine
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.precision import add_exactly, add_small
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.runtime import loops

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsched.dispatch.fleet import Fleet, type_key
-from jaxsched.dispatch.llm_servers import llm_arrays
-from jaxsched.dispatch.operations import CAUSES, Autoscale, Client, Outage
+from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.model.llm_servers import llm_arrays
+from jaxsched.dispatch.model.operations import CAUSES, Autoscale, Client, Outage
 from jaxsched.dispatch.precision import NEVER, Precise
 from jaxsched.dispatch.workloads.jobs import power_of_two
 

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 from jaxsched.dispatch.blocks import Block
-from jaxsched.dispatch.checks import MAX_RECORDS, MAX_TRACE_JOBS, check_number
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.conformance import check_fleet_events, check_policy
 from jaxsched.dispatch.engines.choice import fifo_for
 from jaxsched.dispatch.engines.engine import Outcome
 from jaxsched.dispatch.event_blocks import EventBlock
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.layout import WIDE, layout_for
 from jaxsched.dispatch.metrics import HISTOGRAMS, Counts, Totals
+from jaxsched.dispatch.model.checks import MAX_RECORDS, MAX_TRACE_JOBS, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.jobs import Source
 from jaxsched.errors import InputError

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import MAX_HELD_JOBS, check_number
+from jaxsched.dispatch.analysis.load import with_defaults
 from jaxsched.dispatch.engines.choice import engine_for
 from jaxsched.dispatch.engines.engine import Outcome
 from jaxsched.dispatch.engines.events.balancer import least_loaded
 from jaxsched.dispatch.engines.events.engine import Events, Turn
 from jaxsched.dispatch.engines.events.masks import if_only
 from jaxsched.dispatch.engines.events.state import State
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import with_defaults
 from jaxsched.dispatch.machines import Machines, fleet_arrays
+from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.dispatch.rollout import peek, place
 from jaxsched.dispatch.workloads.generated import Workload

@@ -10,8 +10,8 @@ from jaxtyping import Array
 from jaxsched.dispatch import metrics
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.engine import COMPLETED, Outcome
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.machines import per_machine
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.jobs import STEPS, Job
 
 

@@ -10,8 +10,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from jaxsched.dispatch.fleet import Fleet, Group
-from jaxsched.dispatch.operations import Autoscale, Client, Outage
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.operations import Autoscale, Client, Outage
 from jaxsched.errors import InputError, printable
 from jaxsched.formats.opening import read_text, reading
 from jaxsched.runtime.files import write_text

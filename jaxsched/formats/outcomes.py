@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxsched.dispatch.fleet import type_key
+from jaxsched.dispatch.model.fleet import type_key
 from jaxsched.errors import InputError, printable
 from jaxsched.formats.cells import Column, matches
 from jaxsched.formats.opening import warn

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxsched.dispatch.checks import MAX_TOKENS
+from jaxsched.dispatch.model.checks import MAX_TOKENS
 from jaxsched.dispatch.workloads.prefixes import BlockHashes
 from jaxsched.dispatch.workloads.trace import Trace, in_order_of_arrival
 from jaxsched.formats.cells import Column, Stacked, matches

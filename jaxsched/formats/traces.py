@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxsched.dispatch.checks import MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
-from jaxsched.dispatch.fleet import type_key
+from jaxsched.dispatch.model.checks import MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
+from jaxsched.dispatch.model.fleet import type_key
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, printable

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxsched.dispatch.checks import check_number
+from jaxsched.dispatch.model.checks import check_number
 from jaxsched.errors import InputError
 from jaxsched.learn.networks import INPUTS
 from jaxsched.learn.rewards import REWARDS

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import MAX_HELD_JOBS, MAX_STREAMS, check_number
 from jaxsched.dispatch.engines.choice import engine_for, most_held
 from jaxsched.dispatch.engines.engine import COMPLETED, Outcome
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.machines import fleet_arrays, per_machine
+from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, MAX_STREAMS, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.generated import Workload, draw_jobs
 from jaxsched.dispatch.workloads.jobs import Job, power_of_two, with_estimates

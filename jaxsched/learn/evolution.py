@@ -17,10 +17,10 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import check_number
 from jaxsched.dispatch.engines.engine import COMPLETED, Engine
 from jaxsched.dispatch.engines.events.engine import Events
 from jaxsched.dispatch.machines import Machines, fleet_arrays
+from jaxsched.dispatch.model.checks import check_number
 from jaxsched.dispatch.policies.policy import Policy, start_memory
 from jaxsched.dispatch.rollout import Carry, rollout, run_to_end
 from jaxsched.dispatch.workloads.jobs import Job

@@ -18,10 +18,10 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from jaxsched.dispatch.checks import check_number
 from jaxsched.dispatch.engines.engine import Engine
 from jaxsched.dispatch.engines.events.engine import Events
 from jaxsched.dispatch.machines import Machines, fleet_arrays
+from jaxsched.dispatch.model.checks import check_number
 from jaxsched.dispatch.policies.policy import ROUNDING, Batched, Observation, Policy, one_hot, pick
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.errors import InputError

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsched.dispatch.checks import check_number
+from jaxsched.dispatch.model.checks import check_number
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.trace import Trace, digest
 from jaxsched.errors import InputError, InputWarning

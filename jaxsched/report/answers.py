@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxsched.dispatch.operations import CAUSES
+from jaxsched.dispatch.model.operations import CAUSES
 from jaxsched.errors import counted
 from jaxsched.report.results import ComparisonData, Result, Row, SizingData, expense
 from jaxsched.report.summary import best_first

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxsched.dispatch.analysis.load import fleet_seconds
 from jaxsched.dispatch.engines.engine import COMPLETED, STATUS, Outcome
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import fleet_seconds
 from jaxsched.dispatch.metrics import Totals
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.trace import Trace
 
 PERIODS, FLEET_PERIODS = 60, 480  # the fleet gets shorter ones, so that an outage of minutes shows in a day

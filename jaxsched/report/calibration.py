@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.errors import printable
 from jaxsched.report.results import Row
 from jaxsched.report.tables import Column, Grid, figure

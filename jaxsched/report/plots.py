@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jaxsched.dispatch.metrics import bin_edges
-from jaxsched.dispatch.slo import Slo
+from jaxsched.dispatch.model.slo import Slo
 from jaxsched.report.axes import (
     GREY,
     Clock,

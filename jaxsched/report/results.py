@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.slo import Slo, parse_slos
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.slo import Slo, parse_slos
 from jaxsched.errors import InputError
 from jaxsched.report.summary import COUNTS, RESOURCES, Figures
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from jaxsched.dispatch.slo import Slo
+from jaxsched.dispatch.model.slo import Slo
 from jaxsched.errors import counted, printable
 from jaxsched.report.answers import lost_share, sizing_answer
 from jaxsched.report.grids import (

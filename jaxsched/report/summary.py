@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsched.dispatch.engines.engine import COMPLETED
-from jaxsched.dispatch.fleet import Fleet
 from jaxsched.dispatch.metrics import Totals, quantile
-from jaxsched.dispatch.operations import CAUSES
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.operations import CAUSES
 from jaxsched.dispatch.workloads.jobs import Source
 
 QUANTILES = {"p50_response": 0.5, "p95_response": 0.95, "p99_response": 0.99}

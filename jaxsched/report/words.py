@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from pathlib import PurePath
 from typing import Any
 
-from jaxsched.dispatch.slo import TOKEN_TIMES, Slo
+from jaxsched.dispatch.model.slo import TOKEN_TIMES, Slo
 from jaxsched.errors import counted
 
 # Each unit's name, its length in seconds, and how many of it a time must reach to be given in it.

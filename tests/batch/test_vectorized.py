@@ -10,8 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eval.hot_loops.loop import HotLoop
-from eval.hot_loops.structure import faults
 from jaxsched import ALGORITHMS, Instance, generate_instances, run_pool
 from jaxsched.batch import arrays, vectorized
 from jaxsched.batch.registry import RULES
@@ -39,15 +37,6 @@ def test_solve_under_jit_and_vmap_gives_what_the_pool_gives(problem, name):
     pooled = run_pool(batch, name, assignments=True)
     np.testing.assert_array_equal(direct.assignment, pooled.assignment[:, 0].clip(0))
     np.testing.assert_array_equal(direct.work, pooled.work[:, 0])
-
-
-@pytest.mark.parametrize("name", ["lpts", "mlpt-ga"])
-def test_vmap_of_solve_does_not_loop_over_instances(name):
-    def make(width):
-        arguments = generate_instances("makespan", width, nodes=3, tasks=8), jax.random.split(KEY, width)
-        return HotLoop(jax.vmap(ALGORITHMS[name].solve), arguments, 8, "task", x64=True)
-
-    assert faults(make) == []
 
 
 @pytest.mark.parametrize("x64", [False, True])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import jaxsched
 from jaxsched import Fleet, Group, Trace, Workload
-from jaxsched.dispatch import bound, on_time
-from jaxsched.dispatch.bound import success_bound
+from jaxsched.dispatch.analysis import bound, on_time
+from jaxsched.dispatch.analysis.bound import success_bound
 
 FLEETS = [
     Fleet.of(io=2, compute=1),

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsched as js
-from jaxsched.dispatch.step_fit import USUAL, fit_step, relative_errors
+from jaxsched.dispatch.analysis.step_fit import USUAL, fit_step, relative_errors
 from tests.dispatch.plain_llm import Replica, Request, serve
 
 # Tokens are few and dear, so that the plain loop is quick.

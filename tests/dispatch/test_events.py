@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import jaxsched as js
 from jaxsched.api.policies import load_policies
 from jaxsched.dispatch import event_blocks
-from jaxsched.dispatch.checks import TooManyJobs
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.choice import engine_for
 from jaxsched.dispatch.engines.engine import COMPLETED, FAILED, REJECTED, TIMED_OUT
 from jaxsched.dispatch.engines.fifo import Fifo
 from jaxsched.dispatch.machines import fleet_arrays
+from jaxsched.dispatch.model.checks import TooManyJobs
 from jaxsched.dispatch.rollout import Carry, run_to_end
 from jaxsched.dispatch.simulate import simulate
 

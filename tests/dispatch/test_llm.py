@@ -12,7 +12,7 @@ import jaxsched as js
 from jaxsched.api.policies import load_policies
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.engine import REJECTED
-from jaxsched.dispatch.llm_step import Step
+from jaxsched.dispatch.model.llm_step import Step
 from jaxsched.dispatch.simulate import simulate
 from jaxsched.dispatch.workloads.prefixes import NO_PATH, Prefixes, Sharing
 from tests.dispatch import plain_llm

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,16 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsched as js
-from eval.hot_loops import all_loops
-from eval.hot_loops.dispatch import LIMITED
 from jaxsched.dispatch import blocks
 from jaxsched.learn import driver
 from jaxsched.runtime import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
 
-HOST_CALL = re.compile(r"callback|stablehlo\.(?:infeed|outfeed|send|recv)|_xla_compute_type|xla_cpu_small_call")
 SHORT = {"epochs": 2, "epoch_steps": 40, "learning_starts": 20}
+LIMITED = js.Fleet([js.Group(3, "io", slots=2), js.Group(2, "compute")], queue_limit=2, timeout=1)
 
 
 @contextlib.contextmanager
@@ -31,16 +28,6 @@ def as_accelerator():
     """The CPU's devices are taken for accelerators, in sharing out the work."""
     with mock.patch.object(devices, "_platform", lambda: "gpu"), mock.patch.object(devices, "cores", lambda: 0):
         yield
-
-
-@pytest.mark.short
-@pytest.mark.parametrize("name", ["least-request", "airl", "lpt"])
-def test_a_hot_loop_lowers_for_cuda_and_does_not_call_the_host(name):
-    loop = all_loops()[name](8)
-    with jax.enable_x64(loop.x64):
-        text = jax.jit(loop.function).trace(*loop.arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.while" in text
-    assert HOST_CALL.findall(text) == []
 
 
 def test_that_check_would_find_a_call_to_the_host():

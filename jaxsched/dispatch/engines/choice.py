@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from jaxsched.dispatch.checks import MAX_HELD_JOBS
 from jaxsched.dispatch.engines.engine import Engine
 from jaxsched.dispatch.engines.events.batches import Batches
 from jaxsched.dispatch.engines.events.cores import Cores
@@ -10,7 +9,8 @@ from jaxsched.dispatch.engines.events.engine import Events
 from jaxsched.dispatch.engines.events.view import View
 from jaxsched.dispatch.engines.fifo import Fifo
 from jaxsched.dispatch.engines.llm import Llm
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.checks import MAX_HELD_JOBS
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import STEPS, Source, power_of_two

@@ -17,9 +17,9 @@ from jaxsched.dispatch.engines.llm_replica import EMPTY, NO_ROW, Batch, Counters
 from jaxsched.dispatch.engines.llm_replica import Fired as Fired
 from jaxsched.dispatch.engines.llm_replica import Replica as Replica
 from jaxsched.dispatch.engines.llm_replica import Request as Request
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.llm_servers import Server
-from jaxsched.dispatch.llm_step import MAX_KV_TOKENS
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.llm_servers import Server
+from jaxsched.dispatch.model.llm_step import MAX_KV_TOKENS
 from jaxsched.dispatch.policies.policy import Observation, one_hot
 from jaxsched.dispatch.workloads.jobs import Job, Source, power_of_two
 from jaxsched.dispatch.workloads.prefixes import Prefix

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsched.dispatch.llm_step import MAX_KV_TOKENS
+from jaxsched.dispatch.model.llm_step import MAX_KV_TOKENS
 from jaxsched.dispatch.workloads.prefixes import Prefix
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.engines.llm_cache import Cache, first_marked
-from jaxsched.dispatch.llm_servers import Server
+from jaxsched.dispatch.model.llm_servers import Server
 from jaxsched.dispatch.precision import add_exactly
 from jaxsched.dispatch.workloads.prefixes import Prefix
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import MAX_SECONDS
+from jaxsched.dispatch.model.checks import MAX_SECONDS
 from jaxsched.errors import InputError
 from jaxsched.runtime import draws
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import MAX_JOBS, MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, check_number
+from jaxsched.dispatch.model.checks import MAX_JOBS, MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, check_number
 from jaxsched.dispatch.workloads import arrivals
 from jaxsched.dispatch.workloads.custom import JobFunction, UserJobs, call_for_each
 from jaxsched.dispatch.workloads.jobs import STEPS, Job

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxsched.dispatch.checks import MAX_TOKENS
+from jaxsched.dispatch.model.checks import MAX_TOKENS
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.prefixes import Prefix
 from jaxsched.runtime import draws

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsched.dispatch.checks import MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
+from jaxsched.dispatch.model.checks import MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, Sharing, shared_prefixes
 from jaxsched.errors import InputError

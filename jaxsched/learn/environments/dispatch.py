@@ -10,11 +10,11 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxsched.dispatch.checks import check_number
+from jaxsched.dispatch.analysis.load import with_defaults
 from jaxsched.dispatch.engines.engine import COMPLETED
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.load import with_defaults
 from jaxsched.dispatch.machines import Machines, fleet_arrays, per_machine, slowdowns
+from jaxsched.dispatch.model.checks import check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.dispatch.rollout import peek, place
 from jaxsched.dispatch.workloads.generated import Workload, draw_jobs

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsched.dispatch.checks import MAX_RECORDS, check_number
-from jaxsched.dispatch.fleet import Fleet
+from jaxsched.dispatch.model.checks import MAX_RECORDS, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, InputWarning, needs_extra

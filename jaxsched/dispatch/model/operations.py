@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 
-from jaxsched.dispatch.checks import MAX_MACHINES, MAX_SECONDS, check_flag, check_number
+from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SECONDS, check_flag, check_number
 from jaxsched.errors import InputError
 
 CAUSES = ("rejected", "timed_out", "failed")  # of a lost job

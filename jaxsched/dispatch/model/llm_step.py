@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxsched.dispatch.checks import MAX_TOKENS, check_number
-from jaxsched.dispatch.presets import PRESETS
+from jaxsched.dispatch.model.checks import MAX_TOKENS, check_number
+from jaxsched.dispatch.model.presets import PRESETS
 from jaxsched.errors import InputError
 
 BATCH_TOKENS = 2048  # where a group gives none

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsched.dispatch.checks import MAX_MACHINES
-from jaxsched.dispatch.fleet import Fleet, Group
-from jaxsched.dispatch.llm_step import BATCH_TOKENS, Step
 from jaxsched.dispatch.machines import slowdowns
+from jaxsched.dispatch.model.checks import MAX_MACHINES
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.llm_step import BATCH_TOKENS, Step
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError

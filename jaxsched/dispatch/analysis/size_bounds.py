@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsched.dispatch.analysis.load import can_lose_jobs, capacity
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.fleet import Fleet, Group
-from jaxsched.dispatch.llm_step import BATCH_TOKENS, Step
-from jaxsched.dispatch.load import can_lose_jobs, capacity
 from jaxsched.dispatch.machines import per_machine, slowdowns
-from jaxsched.dispatch.slo import SLACK, Slo
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.llm_step import BATCH_TOKENS, Step
+from jaxsched.dispatch.model.slo import SLACK, Slo
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import STEPS
 from jaxsched.dispatch.workloads.trace import Trace

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsched.dispatch.fleet import Fleet
-from jaxsched.dispatch.llm_step import BATCH_TOKENS, MAX_KV_TOKENS, Step
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.llm_step import BATCH_TOKENS, MAX_KV_TOKENS, Step
 from jaxsched.errors import InputError
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from jaxsched.dispatch.llm_step import Step
+from jaxsched.dispatch.model.llm_step import Step
 
 # Each coefficient over `base`, about as in the presets fitted to Splitwise's measurements. The search works in these
 # units, and leans towards these proportions where the log does not decide.

@@ -9,9 +9,16 @@ from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from jaxsched.dispatch.checks import MAX_MACHINES, MAX_SECONDS, MAX_SLOT_TABLE, MAX_SLOTS, check_flag, check_number
-from jaxsched.dispatch.llm_step import check_llm
-from jaxsched.dispatch.operations import LONGEST_RUN, MAX_CHANGES, Autoscale, Client, Outage
+from jaxsched.dispatch.model.checks import (
+    MAX_MACHINES,
+    MAX_SECONDS,
+    MAX_SLOT_TABLE,
+    MAX_SLOTS,
+    check_flag,
+    check_number,
+)
+from jaxsched.dispatch.model.llm_step import check_llm
+from jaxsched.dispatch.model.operations import LONGEST_RUN, MAX_CHANGES, Autoscale, Client, Outage
 from jaxsched.errors import InputError
 
 DISCIPLINES = ("fifo", "shared", "llm")

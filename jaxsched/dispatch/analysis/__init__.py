@@ -1,0 +1,1 @@
+"""What is computed about a run or a setting: tallies, load, bounds and fits."""

@@ -1,0 +1,1 @@
+"""What a user describes: fleets, their groups, clients, outages and autoscalers, and SLOs."""
