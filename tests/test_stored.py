@@ -9,6 +9,7 @@ import pytest
 
 import jaxsched as js
 from jaxsched.runtime.files import discard, results_folder
+from jaxsched.runtime.migrations import upgrade_arrays
 from jaxsched.runtime.runs import load_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
@@ -90,8 +91,8 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(sample, name):
     before = load_arrays(folder / "checkpoint.safetensors")
     result = TRAININGS[name](folder, resume=True, progress=lambda done, total: steps.append(done))
     assert steps[0] == 2 and not (folder / "checkpoint.safetensors").exists()
-    if "curves" in before:
-        assert result.curves[0]["loss"] == before["curves"][0, 0, -1] and len(result.policies) == 1
+    if "history/success_rate" in before:
+        assert result.curves[0]["loss"] == before["history/loss"][0, 0] and len(result.policies) == 1
     else:
         assert result.history["train_regret"][0, 0] == before["history/train_regret"][0, 0]
 
@@ -110,3 +111,10 @@ def test_a_stored_manifest_tells_results_from_the_users_files(sample):
         for path in list(folder.iterdir()):
             discard(path)
     assert sorted(path.name for path in folder.iterdir()) == [".jaxsched-files", "expected.csv"]
+
+
+def test_the_seeds_of_an_old_checkpoint_keep_their_order():
+    old = {f"states/{seed}/params/bias": np.full(2, seed) for seed in sorted(range(12), key=str)} | {"rounds": 3}
+    new = upgrade_arrays(old, {})
+    assert new["states/params/bias"][:, 0].tolist() == list(range(12)) and new["chunks"] == 3
+    assert upgrade_arrays(old, {"format": "2"}) is old

@@ -26,5 +26,3 @@ class Agent(NamedTuple):
     weight_shapes: Callable[[Any, int], Any]  # (config, machines) -> the shapes of one member's weights
     policy: Callable[[Any, int, Any], Policy]  # (config, machines, weights) -> the trained policy
     directed: bool = False  # whether it learns from the directing policy
-    # Hyperparameters that a stored run may lack, and the value that their absence stands for.
-    implied: Mapping[str, Any] = {}

@@ -9,16 +9,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxsched.learn.checkpoints import Checkpoint, Snapshot
+from jaxsched.learn.checkpoints import Checkpoint, load_checkpoint
 from jaxsched.learn.learner import Cohort, Learner, Metrics, stack, take
 from jaxsched.runtime import devices, hosts
 from jaxsched.runtime.control import compiled
 from jaxsched.runtime.native import in_cpu_form
+from jaxsched.runtime.runs import save_tree
 
 Progress = Callable[[int, int], None]
 
@@ -118,7 +120,7 @@ def _gathered(parts: Sequence[Any], like: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(parts[0] if parts else like()), joined)
 
 
-def train(cohorts: Sequence[Cohort], checkpoint: Checkpoint | None = None, progress: Progress | None = None) -> Learned:
+def train(cohorts: Sequence[Cohort], checkpoint: Path | None = None, progress: Progress | None = None) -> Learned:
     """Train every member, going on from `checkpoint` if its file exists. `progress(done, total)` counts chunks.
 
     The cohorts have states of the same shapes and the same number of chunks. Their members are numbered in order.
@@ -132,9 +134,8 @@ def train(cohorts: Sequence[Cohort], checkpoint: Checkpoint | None = None, progr
 
     with devices.cpu_if_narrow(len(own), model.members_per_core):
         blocks = list(_own_blocks(cohorts, own))
-        if checkpoint and checkpoint.path.exists():
-            stored, history, done = checkpoint.load(one_state(), members, chunks)
-            stored = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype, copy=False), stored, one_state())
+        if checkpoint and checkpoint.exists():
+            stored, history, done = load_checkpoint(checkpoint, one_state(), members)
             places = (slice(block.first + block.rows.start, block.first + block.rows.stop) for block in blocks)
             blocks = [block._replace(states=take(stored, at)) for block, at in zip(blocks, places, strict=True)]
         else:
@@ -152,7 +153,8 @@ def train(cohorts: Sequence[Cohort], checkpoint: Checkpoint | None = None, progr
                 history[name][:, chunk] = values
             if checkpoint and saves:
                 began = time.monotonic()
-                checkpoint.save(Snapshot(_gathered([block.states for block in blocks], one_state), history, chunk + 1))
+                states = _gathered([block.states for block in blocks], one_state)
+                save_tree(checkpoint, Checkpoint(states, history, chunk + 1))
                 seconds = time.monotonic() - began
                 next_save = began + (seconds / SAVING_SHARE if seconds > QUICK_SAVE else 0)
             if progress:

@@ -328,4 +328,4 @@ def _policy(config: Proximal, machines: int, weights: Any) -> Policy:
     return replace(policy, init=even_demand) if config.demand_jobs else policy
 
 
-AGENT = Agent({"default": Proximal()}, TRACED, _cohorts, _weight_shapes, _policy, implied={"demand_jobs": 0})
+AGENT = Agent({"default": Proximal()}, TRACED, _cohorts, _weight_shapes, _policy)

@@ -17,15 +17,15 @@ from jaxsched.dispatch.workloads.trace import Trace, digest
 from jaxsched.errors import InputError, InputWarning
 from jaxsched.learn import driver
 from jaxsched.learn.agent import CURVES, Member
-from jaxsched.learn.checkpoints import StackedCheckpoint, for_members
-from jaxsched.learn.driver import Progress
+from jaxsched.learn.checkpoints import load_members
+from jaxsched.learn.driver import Learned, Progress
 from jaxsched.learn.episodes import Setting
 from jaxsched.learn.learner import Cohort, take
 from jaxsched.learn.registry import AGENTS, configure
 from jaxsched.learn.rewards import check_reward
 from jaxsched.runtime import devices
 from jaxsched.runtime.files import discard
-from jaxsched.runtime.runs import SETTINGS, load_tree, read_settings, save_tree
+from jaxsched.runtime.runs import SETTINGS, read_settings, save_tree
 
 KIND = "dispatch policy"
 MAX_MEMBERS = 4096
@@ -107,19 +107,19 @@ def _described(setting: Setting) -> dict[str, Any]:
     return described | ({"room": setting.room} if setting.room else {})
 
 
-def _result(config: TrainingConfig, stored: Sequence[dict[str, Any]], name: str) -> Training:
-    """`stored` holds each part's weights and curves."""
-    found: dict[int, tuple[Member, dict[str, Any]]] = {}
+def _result(config: TrainingConfig, stored: Sequence[Learned], name: str) -> Training:
+    found: dict[int, tuple[Member, Learned]] = {}
     for part, arrays in zip(config.parts(), stored, strict=True):
         found |= {place: (member, take(arrays, row)) for row, (place, member) in enumerate(part.members.items())}
     policies, curves = [], []
     for member, arrays in map(found.__getitem__, sorted(found)):
         label = " ".join([name, *(f"{key}={value}" for key, value in member.point.items())])
-        for epoch, figures in enumerate(arrays["curves"].tolist(), 1):
+        table = np.column_stack([arrays.history[name] for name in CURVES])
+        for epoch, figures in enumerate(table.tolist(), 1):
             row = {"policy": label, "seed": member.seed, "epoch": epoch, **dict(zip(CURVES, figures, strict=True))}
             curves.append(row | dict(member.point))
-        if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((arrays["weights"], arrays["curves"][:, -1]))):
-            policy = AGENTS[config.agent].policy(member.config, config.machines, arrays["weights"])
+        if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((arrays.weights, arrays.history["loss"]))):
+            policy = AGENTS[config.agent].policy(member.config, config.machines, arrays.weights)
             policies.append(replace(policy, name=label, seed=member.seed, grid_point=member.point))
         else:
             message = f"seed {member.seed} of {label} is left out: its loss turned NaN or infinite"
@@ -127,12 +127,11 @@ def _result(config: TrainingConfig, stored: Sequence[dict[str, Any]], name: str)
     return Training(policies, curves)
 
 
-def _load(folder: Path, config: TrainingConfig, part: Part) -> dict[str, Any]:
+def _load(folder: Path, config: TrainingConfig, part: Part) -> Learned:
     if not (path := part.file(folder, "weights")).exists():
         raise InputError(f"{folder} has no {path.name}; if its training was stopped, run that command with --resume")
     weights = AGENTS[config.agent].weight_shapes(part.config, config.machines)
-    one = {"weights": weights, "curves": np.empty((part.config.epochs, len(CURVES)))}
-    return load_tree(path, for_members(one, len(part.members)))
+    return Learned(*load_members(path, "weights", weights, len(part.members))[:2])
 
 
 def load_run(folder: str | Path) -> Training:
@@ -140,7 +139,6 @@ def load_run(folder: str | Path) -> Training:
     settings, path = read_settings(folder, KIND), Path(folder)
     try:
         config = TrainingConfig(**{name: settings[name] for name in TrainingConfig.__annotations__})
-        config = replace(config, hyperparameters={**AGENTS[config.agent].implied, **config.hyperparameters})
         parts = config.parts()
     except (KeyError, TypeError, AttributeError, InputError) as error:
         raise InputError(f"{path / SETTINGS} is damaged ({error}); restore it, or train again") from error
@@ -151,8 +149,6 @@ def run_record(config: TrainingConfig, settings: Sequence[Setting], director: Po
     """The settings that a run folder stores. A reward of the user's is known by what it gives a few fixed jobs."""
     described, own = [_described(setting) for setting in settings], settings[0].reward
     record = asdict(config) | (described[0] if len(settings) == 1 else {"settings": described})
-    implied = AGENTS[config.agent].implied.items()
-    record["hyperparameters"] = dict(each for each in config.hyperparameters.items() if each not in implied)
     record |= {"own_reward": check_reward(own, settings[0].fleet.is_llm)} if own else {}
     return record | ({"director": director.name} if AGENTS[config.agent].directed else {})
 
@@ -168,7 +164,7 @@ def fit(
     folder, parts = None if out is None else Path(out), config.parts()
     total, before, stored = sum(part.config.epochs for part in parts), 0, []
     for part, its_cohorts in zip(parts, cohorts, strict=True):
-        checkpoint = StackedCheckpoint(part.file(folder, "checkpoint"), CURVES) if folder else None
+        checkpoint = part.file(folder, "checkpoint") if folder else None
         if folder and part.file(folder, "weights").exists():
             stored.append(_load(folder, config, part))
         else:
@@ -178,10 +174,10 @@ def fit(
                 warnings.warn(OVERFLOWED, InputWarning, stacklevel=2)
             if not deadlines:
                 history["success_rate"][:] = np.nan
-            stored.append({"weights": weights, "curves": np.stack([history[curve] for curve in CURVES], axis=-1)})
+            stored.append(Learned(weights, history))
             if folder:
                 save_tree(part.file(folder, "weights"), stored[-1])
         if checkpoint:
-            discard(checkpoint.path)
+            discard(checkpoint)
         before += part.config.epochs
     return replace(_result(config, stored, config.agent if out is None else str(out)), device=devices.where())

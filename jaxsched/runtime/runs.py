@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +14,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxsched.errors import InputError
-from jaxsched.runtime import hosts
+from jaxsched.runtime import hosts, migrations
 from jaxsched.runtime.files import (
-    MANIFEST,
-    adopt,
     discard,
     refuse_inputs,
     replacing,
@@ -26,8 +24,8 @@ from jaxsched.runtime.files import (
     versions,
     write_json,
 )
+from jaxsched.runtime.migrations import FORMAT
 
-FORMAT = 1
 SETTINGS = "run.json"
 STATE_FILES = re.compile(r"((weights|checkpoint)(-\d+)?|selector|pretraining|fold-\d+|chunk-\d+-\d+)\.safetensors")
 
@@ -51,7 +49,7 @@ def save_tree(path: str | Path, tree: Any) -> None:
         return
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in _named_leaves(tree).items()}
     with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": _digest(arrays)}))
+        scratch.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": _digest(arrays), "format": str(FORMAT)}))
 
 
 def load_arrays(path: str | Path) -> dict[str, np.ndarray]:
@@ -62,17 +60,22 @@ def load_arrays(path: str | Path) -> dict[str, np.ndarray]:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
-            stored = (file.metadata() or {}).get("sha256")
+            metadata = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}); restore it, or train again") from error
-    if stored != _digest(arrays):
+    if metadata.get("sha256") != _digest(arrays):
         raise InputError(f"{path} is damaged (its checksum does not match); restore it, or train again")
-    return arrays
+    return migrations.upgrade_arrays(arrays, metadata)
 
 
 def load_tree(path: str | Path, like: Tree) -> Tree:
     """Load a pytree with the structure and shapes of `like`, which may come from `jax.eval_shape`."""
-    arrays, wanted = load_arrays(path), _named_leaves(like)
+    return restore_tree(path, load_arrays(path), like)
+
+
+def restore_tree(path: str | Path, arrays: Mapping[str, np.ndarray], like: Tree) -> Tree:
+    """`load_tree` from the file's `arrays`, which the caller has loaded."""
+    wanted = _named_leaves(like)
     for name, leaf in wanted.items():
         if name not in arrays or arrays[name].shape != np.shape(leaf):
             raise InputError(f"{path} does not belong with its settings: it has no {name} of shape {np.shape(leaf)}")
@@ -92,7 +95,7 @@ def read_settings(folder: str | Path, kind: str) -> dict[str, Any]:
             )
         if stored["kind"] != kind:
             raise InputError(f"{folder} holds a {stored['kind']}, not a {kind}")
-        return dict(stored["settings"])
+        return migrations.upgrade_settings(dict(stored["settings"]), kind, stored["format"])
     except InputError:
         raise
     except (ValueError, KeyError, TypeError) as error:
@@ -114,13 +117,12 @@ def _require_same(folder: Path, stored: dict[str, Any], settings: dict[str, Any]
             raise InputError(f"{folder} was started with {key} = {old}, not {new}; resume with the same settings")
 
 
-def _adopt_unrecorded_run(folder: Path, states: list[Path]) -> None:
-    """A run folder need not have a manifest. Then a valid checksum inside a file shows that a run wrote it."""
-    for path in states:
-        with suppress(InputError):
-            load_arrays(path)
-            adopt(path)
-            adopt(folder / SETTINGS)
+def _is_intact(path: Path) -> bool:
+    try:
+        load_arrays(path)
+    except InputError:
+        return False
+    return True
 
 
 @contextmanager
@@ -139,8 +141,8 @@ def run_folder(
         raise InputError(f"{folder} already holds a run; pass --resume or --overwrite, or name another folder")
     with results_folder(folder, overwrite or started):
         states = state_files(folder)
-        if started and not (folder / MANIFEST).stat().st_size:
-            _adopt_unrecorded_run(folder, states)
+        if started:
+            migrations.adopt_unlisted_run(folder / SETTINGS, states, _is_intact)
         if started and resume:
             _require_same(folder, read_settings(folder, kind), settings)
         else:

@@ -1,6 +1,5 @@
 """A folder of labelled instances, filled chunk by chunk so that a killed run goes on."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,8 +13,8 @@ from jaxsched.batch.instance import Instance
 from jaxsched.batch.pool import past_limits, run_pools
 from jaxsched.batch.problems.registry import PAPER_PROBLEMS, find_problem
 from jaxsched.batch.registry import ALGORITHMS, Algorithm, find_algorithm
-from jaxsched.errors import InputError, InputWarning
-from jaxsched.runtime import devices, hosts
+from jaxsched.errors import InputError
+from jaxsched.runtime import devices, hosts, migrations
 from jaxsched.runtime.runs import SETTINGS, load_arrays, read_settings, run_folder, save_tree
 from jaxsched.selection.features import OwnFeatures
 from jaxsched.selection.labelling import Labels, as_batches, check_feasible, fingerprints, real_entries, usable
@@ -23,12 +22,8 @@ from jaxsched.selection.labelling import Labels, as_batches, check_feasible, fin
 KIND = "set of labels"
 CHUNK = 1000  # instances in a file. A CPU labels one chunk at a time,
 ACCELERATOR_SIZES = 10**8  # and an accelerator enough to hold this many sizes: about 110 chunks of the paper's
-COUNTING = 2  # the rule by which work is counted. A folder that names none was labelled by the first
+COUNTING = 2  # the version of the rule by which work is counted
 MAX_INSTANCES = 1_000_000
-MIXED_COUNTS = (
-    "was begun by a version that counted the metaheuristics' work differently, so its old and new chunks disagree; "
-    "for one rule throughout, label into a new folder"
-)
 
 Generate = Callable[[int], Instance | Iterable[Instance]]
 
@@ -115,7 +110,7 @@ def check_labelling(
         raise InputError(f"two algorithms of the pool are called {repeated[0]!r}; give each a name of its own")
     source = "own instances" if own else "Table 7"
     settings: dict[str, Any] = {"algorithms": names, "source": source, "seed": seed}
-    settings |= {"counting": COUNTING} if not stored or "counting" in stored else {}
+    settings |= {"counting": stored.get("counting", COUNTING)}
     if not own:
         if unserved := [name for name in PAPER_PROBLEMS if not any(name in each.problems for each in pool)]:
             raise InputError(f"no algorithm of the pool applies to {unserved[0]}; add one, such as greedy")
@@ -199,8 +194,7 @@ def label_pool(
             if waiting and (sizes >= at_once or listed >= count):
                 if folder is not None and not labelled:  # a folder that is only read needs no lock
                     locks.enter_context(run_folder(folder, KIND, settings, resume=True))
-                    if "counting" not in settings:
-                        warnings.warn(f"{folder} {MIXED_COUNTS}", InputWarning, stacklevel=2)
+                    migrations.warn_of_mixed_counts(folder, settings["counting"], COUNTING)
                 parts.update(_label(waiting, pool, seed, features, advance))
                 waiting, labelled = {}, True
     labels = Labels.join([parts[number] for number in sorted(parts)])

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxsched.errors import InputError
 from jaxsched.learn import driver
-from jaxsched.learn.checkpoints import CHECKPOINT, Checkpoint
+from jaxsched.learn.checkpoints import CHECKPOINT
 from jaxsched.learn.driver import Progress
 from jaxsched.learn.learner import Cohort, take
 from jaxsched.runtime import devices
@@ -111,7 +111,7 @@ def fit(
         else:
             shape = config.seeds, config.partitions, config.subsystems
             cohort = online_cohort(examples, scaler, model, config.seed, shape, start)
-        checkpoint = Checkpoint(folder / file) if folder else None
+        checkpoint = folder / file if folder else None
         weights, history = driver.train([_with_curves(cohort, scaler, watched)], checkpoint, progress)
         networks = tuple(take(weights, index) for index in range(config.seeds))
         return Selector(model, *names, networks, scaler, feature_ranges(examples), history, devices.where())
@@ -148,7 +148,5 @@ def training_folder(
     """Open and lock a run folder. `names` are the algorithms, features and problems; `data` identifies the rest."""
     check_pretrained(config, pretrained, *names[:2])
     settings = asdict(config) | dict(zip(("algorithms", "features", "problems"), names, strict=True))
-    if config.loss == "regret":  # format 1 began without this key
-        del settings["loss"]
     settings |= {"data": dict(data), "pretrained": pretrained.digest() if pretrained else None}
     return run_folder(out, KIND, settings, resume=resume, overwrite=overwrite)

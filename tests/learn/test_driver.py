@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from jaxsched.learn import driver
-from jaxsched.learn.checkpoints import Checkpoint, StackedCheckpoint
 from jaxsched.learn.learner import Cohort, Learner
 from jaxsched.runtime import devices, native
 
@@ -57,12 +56,11 @@ def test_each_member_meets_each_of_its_batches_once(kind):
     assert learned.history["done"].tolist() == [[4, 8, 10]] * 5
 
 
-@pytest.mark.parametrize("layout", [Checkpoint, lambda path: StackedCheckpoint(path, ("sample", "done"))])
-def test_a_stopped_run_resumes_to_the_same_result(tmp_path, layout):
+def test_a_stopped_run_resumes_to_the_same_result(tmp_path):
     def stop(done, total):
         raise KeyboardInterrupt
 
-    cohorts, checkpoint, later = [cohort(SAMPLES[:2]), cohort(SAMPLES[2:], 3)], layout(tmp_path / "state"), []
+    cohorts, checkpoint, later = [cohort(SAMPLES[:2]), cohort(SAMPLES[2:], 3)], tmp_path / "state", []
     with pytest.raises(KeyboardInterrupt):
         driver.train(cohorts, checkpoint, stop)
     resumed = driver.train(cohorts, checkpoint, lambda done, total: later.append((done, total)))

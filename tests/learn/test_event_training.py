@@ -133,7 +133,7 @@ def test_a_stored_balancer_acts_as_when_it_was_stored():
 )
 def test_a_stored_unfinished_run_goes_on(tmp_path, agent, workload, fleet):
     folder, epochs = shutil.copytree(DATA / f"unfinished-format-1-{agent}-events", tmp_path / "run"), []
-    first_loss = load_arrays(folder / "checkpoint.safetensors")["curves"][0, 0, -1]
+    first_loss = load_arrays(folder / "checkpoint.safetensors")["history/loss"][0, 0]
     options = {"hyperparameters": SMALL[agent], "progress": lambda done, _: epochs.append(done)}
     training = js.train_dispatch(agent, workload, fleet, out=folder, resume=True, **options)
     assert epochs == [2] and training.curves[0]["loss"] == first_loss and len(training.policies) == 1

@@ -235,7 +235,7 @@ def flip_last_byte(content):
         (
             "run.json",
             lambda content: content.replace(b'"format": 1', b'"format": 7'),
-            "format 7 and this version reads 1",
+            "format 7 and this version reads 2",
         ),
         ("run.json", lambda content: content.replace(b'"agent"', b'"x"'), "run.json is damaged"),
         ("run.json", lambda content: content.replace(b'"hidden": 20', b'"hidden": 21'), "does not belong"),

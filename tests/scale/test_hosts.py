@@ -110,7 +110,7 @@ def test_a_dead_process_stops_the_other_and_the_run_resumes_to_the_same_weights(
     second.kill()
     assert "a process of this run died" in last_words(first)
     assert first.returncode != 0 and not list((tmp_path / "scratch").iterdir())
-    assert 0 < load_arrays(run / "checkpoint.safetensors")["epochs"] < 100
+    assert 0 < load_arrays(run / "checkpoint.safetensors")["chunks"] < 100
 
     shutil.copytree(run, tmp_path / "continued-alone")
     resumed = results(start(*command, "--resume"))

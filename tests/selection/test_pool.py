@@ -107,7 +107,7 @@ def test_extending_labels_of_the_first_counting_rule_warns(tmp_path):
     jaxsched.label_pool(4, tmp_path, **own)
     record = json.loads((tmp_path / "run.json").read_text())
     del record["settings"]["counting"]
-    (tmp_path / "run.json").write_text(json.dumps(record))
+    (tmp_path / "run.json").write_text(json.dumps(record | {"format": 1}))
     with pytest.warns(jaxsched.InputWarning, match="counted the metaheuristics' work differently") as warned:
         assert len(jaxsched.label_pool(12, tmp_path, **own)) == 12
     assert len(warned) == 1

@@ -1,6 +1,7 @@
 """The spaces of the pure environments.
 
-Libraries recognize a space by gymnax's classes, so those are used where gymnax is installed.
+Libraries recognize a space by gymnax's classes, so those are used where gymnax is installed. It is no dependency,
+because it caps the versions of JAX and Gymnasium.
 """
 
 from importlib import import_module

@@ -1,0 +1,77 @@
+"""All that the package knows of older run folders. Opening one gives today's layout, and changes none of its files.
+
+A folder's settings and each of its array files carry their own format, since a resumed run holds files of both ages.
+"""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsched.errors import InputWarning
+from jaxsched.runtime.files import MANIFEST, adopt
+
+FORMAT = 2
+
+Arrays = dict[str, np.ndarray]
+
+
+def upgrade_settings(settings: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
+    """Format 1 gained some keys over time, and left them out where they had the value that came before them."""
+    if version > 1:
+        return settings
+    if kind == "selector":
+        return {"loss": "regret"} | settings
+    if kind == "set of labels":
+        return {"counting": 1} | settings
+    if settings.get("agent") == "ppo":
+        return settings | {"hyperparameters": {"demand_jobs": 0} | settings["hyperparameters"]}
+    return settings
+
+
+def _dispatch_arrays(arrays: Arrays) -> Arrays:
+    """Format 1 kept a dispatch run's curves as one table, and had names of its own in the checkpoint."""
+    curves = zip(("success_rate", "mean_response", "loss"), np.moveaxis(arrays.pop("curves"), -1, 0), strict=True)
+    renamed = {re.sub("^epochs$", "chunks", re.sub("^members/", "states/", name)): x for name, x in arrays.items()}
+    return renamed | {f"history/{name}": values for name, values in curves}
+
+
+def _selector_checkpoint(arrays: Arrays) -> Arrays:
+    """Format 1 kept each seed's state apart, as `states/SEED/NAME`."""
+    by_seed: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    for name in [name for name in arrays if name.startswith("states/")]:
+        _, seed, leaf = name.split("/", 2)
+        by_seed[f"states/{leaf}"][int(seed)] = arrays.pop(name)
+    arrays["chunks"] = arrays.pop("rounds")
+    return arrays | {name: np.stack([seeds[seed] for seed in sorted(seeds)]) for name, seeds in by_seed.items()}
+
+
+def upgrade_arrays(arrays: Arrays, metadata: dict[str, str]) -> Arrays:
+    """The arrays of one file. Those of format 1 name no format, and are told apart by their contents."""
+    if "format" in metadata:
+        return arrays
+    if "curves" in arrays:
+        return _dispatch_arrays(dict(arrays))
+    return _selector_checkpoint(dict(arrays)) if "rounds" in arrays else arrays
+
+
+def adopt_unlisted_run(settings: Path, states: Iterable[Path], is_intact: Callable[[Path], bool]) -> None:
+    """The first run folders had no manifest. There, a valid checksum inside a file shows that a run wrote it."""
+    if not settings.with_name(MANIFEST).stat().st_size:
+        for path in filter(is_intact, states):
+            adopt(path)
+            adopt(settings)
+
+
+def warn_of_mixed_counts(folder: str | Path, stored: int, current: int) -> None:
+    """Counted work cannot be converted, so a folder of labels that grows under another counting rule holds both."""
+    if stored != current:
+        message = (
+            f"{folder} was begun by a version that counted the metaheuristics' work differently, so its old and new "
+            "chunks disagree; for one rule throughout, label into a new folder"
+        )
+        warnings.warn(message, InputWarning, stacklevel=3)
