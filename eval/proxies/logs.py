@@ -10,6 +10,7 @@ import pandas as pd
 import jaxsched as js
 from eval.proxies.configuration import LOGGED, TICKS_PER_SECOND
 from eval.proxies.setups import CHECK_SECONDS, FAILED_CHECKS, Setup
+from jaxsched.dispatch.model.fleet import Discipline
 
 # HAProxy's first failed check comes half a period after a death, on average. nginx notices at the first failed request.
 DETECTION_DELAY = {"haproxy": (FAILED_CHECKS - 0.5) * CHECK_SECONDS, "nginx": 0.0}
@@ -30,7 +31,7 @@ class Run(NamedTuple):
 def _fleet(setup: Setup, down: np.ndarray, up: np.ndarray) -> js.Fleet:
     """The set-up as its configuration describes it. Nothing here is fitted to the measured responses."""
     backends = setup.backends
-    discipline = "shared" if backends.cpu_bound else "fifo"
+    discipline: Discipline = "shared" if backends.cpu_bound else "fifo"
     return js.Fleet(
         [js.Group(1, slots=n, discipline=discipline, max_jobs=n if backends.maxconn else None) for n in backends.slots],
         outages=[js.Outage(start=start, duration=end - start) for start, end in zip(down, up, strict=True)],

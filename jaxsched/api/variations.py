@@ -8,21 +8,21 @@ import numpy as np
 
 from jaxsched.dispatch.model.checks import MAX_SECONDS, check_number
 from jaxsched.dispatch.model.fleet import Fleet, Group, type_key
-from jaxsched.dispatch.model.operations import Autoscale, Client, Outage
+from jaxsched.dispatch.model.operations import Autoscale, Outage
+from jaxsched.dispatch.model.schema import keys_of
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
-from jaxsched.formats.fleets import read_fleet
+from jaxsched.formats.fleets import TABLES, read_fleet
 
-OWN_NAMES = ("queue_limit", "timeout", "detection_delay", "silent_outages")
+OWN_NAMES = tuple(name for name, key in keys_of(Fleet).items() if not key.table and key.default != {})
 # A group's count is set by `machines`, and `speed` is the flag that shortens the jobs.
-GROUP_NAMES = tuple(field.name for field in fields(Group) if field.name not in ("count", "type", "speed"))
-TABLES = {"outage": Outage, "client": Client, "autoscale": Autoscale}
+GROUP_NAMES = tuple(name for name in keys_of(Group) if name not in ("count", "type", "speed"))
 
 
 def fleet_names(source: Workload | Trace) -> tuple[str, ...]:
     """What `changed_fleet` can change for these jobs. A key of a fleet file's table is `TABLE.KEY`."""
-    keys = (f"{table}.{field.name}" for table, kind in TABLES.items() for field in fields(kind))
+    keys = (f"{table}.{name}" for table, kind in ({"outage": Outage} | TABLES).items() for name in keys_of(kind))
     return (
         "fleet",
         "machines",
@@ -76,13 +76,12 @@ def _changed_tables(fleet: Fleet, values: Mapping[str, Any]) -> dict[str, Any]:
         if not fleet.outages and "start" not in keys:
             raise InputError("the fleet has no [[outage]] to change; add one, or vary outage.start too")
         changes["outages"] = [replace(outage, **keys) for outage in fleet.outages] or [Outage(**keys)]
-    if keys := of("client"):
-        changes["client"] = replace(fleet.client or Client(), **keys)
-    if keys := of("autoscale"):
-        if keys.get("target", 1) is None and not keys.get("schedule", fleet.autoscale and fleet.autoscale.schedule):
-            changes["autoscale"] = None
-        else:
-            changes["autoscale"] = replace(fleet.autoscale, **keys) if fleet.autoscale else Autoscale(**keys)
+    for table, kind in TABLES.items():
+        given, keys = getattr(fleet, table), of(table)
+        if kind is Autoscale and keys.get("target", 1) is None and not keys.get("schedule", given and given.schedule):
+            changes[table] = None
+        elif keys:
+            changes[table] = replace(given, **keys) if given else kind(**keys)
     if keys := of("priority"):
         kept = {name: rank for name, rank in fleet.priority.items() if type_key(name) not in map(type_key, keys)}
         changes["priority"] = kept | keys

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.model.fleet import Downtime, Fleet, type_key
 from jaxsched.dispatch.model.llm_servers import llm_arrays
-from jaxsched.dispatch.model.operations import CAUSES, Autoscale, Client, Outage
+from jaxsched.dispatch.model.operations import CAUSES, Autoscale, Client
 from jaxsched.dispatch.precision import NEVER, Precise
 from jaxsched.dispatch.workloads.jobs import power_of_two
 
@@ -90,16 +90,14 @@ def _padded(values: Sequence[float], fill: float) -> np.ndarray:
     return np.array([*values, *[fill] * (power_of_two(max(len(values) + 1, 16)) - len(values))], float)
 
 
-def _changes(outages: Sequence[Outage]) -> Changes:
+def _changes(downtimes: Sequence[Downtime]) -> Changes:
     """A machine's outages that overlap or touch are one."""
     spells: dict[int, list[float]] = defaultdict(list)
-    for outage in sorted(outages, key=lambda outage: outage.start):
-        end = outage.start + (outage.duration or math.inf)
-        for machine in range(outage.machine, outage.machine + outage.count):
-            if (own := spells[machine]) and outage.start <= own[-1]:
-                own[-1] = max(own[-1], end)
-            else:
-                own += [outage.start, end]
+    for machine, start, end in downtimes:
+        if (own := spells[machine]) and start <= own[-1]:
+            own[-1] = max(own[-1], end)
+        else:
+            own += [start, end]
     moments, machines = zip(*sorted((at, machine) for machine, own in spells.items() for at in own), strict=True)
     return Changes(Precise.of(_padded(moments, NEVER)), _padded(machines, 0).astype(np.int32))
 
@@ -153,7 +151,7 @@ def operation_arrays(fleet: Fleet, job_types: Sequence[str], width: int) -> Oper
         return column([getattr(group, name) for group in groups], dtype, default)
 
     outages = OutageArrays(
-        scheduled=_changes(fleet.outages) if fleet.outages else None,
+        scheduled=_changes(fleet.downtimes()) if fleet.downtimes() else None,
         mtbf=setting("mtbf", default=NEVER),
         mttr=setting("mttr"),
         detection_delay=np.float32(fleet.detection_delay),

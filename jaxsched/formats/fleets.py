@@ -1,25 +1,25 @@
 """Fleets from the command line, and in TOML files."""
 
-import json
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING
 from difflib import get_close_matches
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from jaxsched.dispatch.model.fleet import Fleet, Group
-from jaxsched.dispatch.model.operations import Autoscale, Client, Outage
+from jaxsched.dispatch.model.schema import Table, keys_of
 from jaxsched.errors import InputError, printable
 from jaxsched.formats.opening import read_text, reading
 from jaxsched.runtime.files import write_text
 
 FORMAT = 1
 MAX_TEXT = 20_000_000
-LISTS = {"group": Group, "outage": Outage}  # each is a field of `Fleet` in the plural
-TABLES = {"client": Client, "autoscale": Autoscale}
+LISTS = {name[:-1]: key.table for name, key in keys_of(Fleet).items() if key.table and key.is_list}  # [[group]]
+TABLES = {name: key.table for name, key in keys_of(Fleet).items() if key.table and not key.is_list}  # [client]
 # Likely keys whose nearest spelling would mislead, or that have none.
 HINTS = {
     "max_machines": "the groups' counts are the most machines that can run",
@@ -29,13 +29,14 @@ HINTS = {
 
 def _keys(kind: type) -> list[str]:
     """The keys of a table. At the top of a file, those are `Fleet`'s fields."""
-    names = [field.name for field in fields(kind)]
+    names = list(keys_of(kind))
     return [*(name[:-1] if name[:-1] in LISTS else name for name in names), "format"] if kind is Fleet else names
 
 
 def _check_keys(table: Collection[str], kind: type) -> None:
     """TOML puts a key in the last table above it, so a known key in the wrong place is the usual mistake."""
-    homes = {Fleet: "above the first table"} | {kind: f"under [[{name}]]" for name, kind in LISTS.items()}
+    homes: dict[type, str] = {Fleet: "above the first table"}
+    homes |= {kind: f"under [[{name}]]" for name, kind in LISTS.items()}
     homes |= {kind: f"under [{name}]" for name, kind in TABLES.items()}
     known = _keys(kind)
     for key in table:
@@ -53,9 +54,9 @@ def _check_keys(table: Collection[str], kind: type) -> None:
 def _built(kind: type, table: Mapping[str, Any], where: str) -> Any:
     try:
         _check_keys(table, kind)
-        for field in fields(kind):
-            if field.name not in table and field.default is MISSING and field.default_factory is MISSING:
-                raise InputError(f"{field.name} is missing")
+        for name, key in keys_of(kind).items():
+            if name not in table and key.default is MISSING:
+                raise InputError(f"{name} is missing")
         return kind(**table)
     except InputError as error:
         raise InputError(f"{where}: {error}") from error
@@ -64,7 +65,7 @@ def _built(kind: type, table: Mapping[str, Any], where: str) -> Any:
 def _check_priorities(priorities: Any) -> None:
     """A setting written below [priority] would be read as a job type, and so do nothing."""
     for key in priorities if isinstance(priorities, dict) else ():
-        if key in ("queue_limit", "timeout", "detection_delay", "silent_outages"):
+        if key in keys_of(Fleet) and not keys_of(Fleet)[key].table:
             raise InputError(
                 f"priority: {key} belongs above the first table; for a job type of that name, write {key.title()}"
             )
@@ -111,36 +112,15 @@ def read_fleet(description: str | Path) -> Fleet:
         raise InputError(f"--fleet {text}: {error}") from error
 
 
-def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"{{ {', '.join(_assignments(value))} }}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, str | bool):
-        return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")  # JSON's escapes are TOML's too
-    return repr(int(value) if isinstance(value, Integral) else float(value))
-
-
-def _assignments(table: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in table.items():
-        yield f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
-
-
-def _changed(settings: Any) -> Mapping[str, Any]:
-    """The fields of a dataclass that are not at their defaults. A mapping is returned as it is."""
-    if not is_dataclass(settings):
-        return settings  # type: ignore[no-any-return]
-    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(settings)}
-    return {name: getattr(settings, name) for name in defaults if getattr(settings, name) != defaults[name]}
-
-
 def fleet_text(fleet: Fleet) -> str:
     """The TOML file that `read_fleet` reads as this fleet. Keys at their defaults are left out."""
-    top = dict(_changed(fleet))
-    tables = [(f"[[{name}]]", one) for name in LISTS for one in top.pop(f"{name}s", ())]
-    tables += [(f"[{name}]", top.pop(name)) for name in (*TABLES, "priority", "slowdown") if name in top]
-    parts = [(f"format = {FORMAT}", top), *tables]
-    return "\n\n".join("\n".join([heading, *_assignments(_changed(table))]) for heading, table in parts) + "\n"
+    top = fleet.changes()
+    tables: list[tuple[str, Table]] = [(f"[{name}]", one) for name in LISTS for one in top.pop(f"{name}s", ())]
+    tables += [(name, top.pop(name)) for name in TABLES if name in top]
+    # Each table is written alone, because tomli-w would put a list of short tables on one line.
+    parts = [tomli_w.dumps({heading.strip("[]"): table.changes()}).partition("\n")[2] for heading, table in tables]
+    headed = [f"[{heading}]\n{part}" for (heading, _), part in zip(tables, parts, strict=True)]
+    return "\n".join([tomli_w.dumps({"format": FORMAT} | top), *headed])
 
 
 def write_fleet(fleet: Fleet, path: str | Path, *, comment: str = "") -> None:

@@ -3,11 +3,22 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.operations import Autoscale, Client
+from jaxsched.dispatch.model.schema import Says, keys_of
 from jaxsched.errors import counted
 from jaxsched.report.words import duration, listed, percent, period_words, round_percent
 
 MOST_OUTAGES = 3  # that are told one by one
 HOW_LOST = {"rejected": "is rejected", "timed_out": "times out", "failed": "fails"}
+
+
+def _said(kind: type, table: Mapping[str, Any]) -> Iterator[str]:
+    """The schema's own sentences for the keys of this table that are not at their defaults."""
+    for name, key in keys_of(kind).items():
+        if (value := table.get(name, key.default)) != key.default:
+            for says in key.marks(Says):
+                yield says.sentence.format(value=value, time=duration(value) if "{time}" in says.sentence else "")
 
 
 def _group_words(group: Mapping[str, Any], with_speed: bool) -> str:
@@ -30,6 +41,8 @@ def _machines(fleet: Mapping[str, Any]) -> Iterator[str]:
     text = listed([_group_words(group, any(other["speed"] != 1 for other in groups)) for group in groups])
     one_at_a_time = all(group["slots"] == 1 and "discipline" not in group for group in groups)
     yield "Up to " * ("autoscale" in fleet) + text + (", running one job at a time." if one_at_a_time else ".")
+    yield from dict.fromkeys(sentence for group in groups for sentence in _said(Group, group))
+    yield from _said(Fleet, fleet)
     if fleet["queue_limit"] is not None:
         behind = f" behind {counted(fleet['queue_limit'], 'other')}" if fleet["queue_limit"] else ""
         yield f"A machine rejects a job that would wait{behind}."
@@ -58,14 +71,14 @@ def _scaling(autoscale: Mapping[str, Any]) -> Iterator[str]:
         repeats = f", and repeats every {duration(autoscale['repeat'])}" if autoscale["repeat"] else ""
         what = "the least number of machines" if autoscale["target"] else "the number of machines"
         yield f"A schedule sets {what}, from {min(counts):,} to {max(counts):,}{repeats}."
-    if autoscale["startup"]:
-        yield f"A new machine takes {duration(autoscale['startup'])} to start."
+    yield from _said(Autoscale, autoscale)
 
 
 def _failures(fleet: Mapping[str, Any], workload: Mapping[str, Any]) -> Iterator[str]:
     outages = fleet.get("outages", ())
     for outage in outages[:MOST_OUTAGES]:
         machines = counted(outage["count"], "machine") + (" is" if outage["count"] == 1 else " are")
+        machines = machines if outage.get("zone") is None else f"Zone {outage['zone']} is"
         end = outage["duration"] and outage["start"] + outage["duration"]
         yield f"{machines} down {period_words(workload, outage['start'], end)}."
     if len(outages) > MOST_OUTAGES:
@@ -83,8 +96,6 @@ def _failures(fleet: Mapping[str, Any], workload: Mapping[str, Any]) -> Iterator
 
 
 def _clients(client: Mapping[str, Any]) -> Iterator[str]:
-    if client["timeout"]:
-        yield f"A client waits {duration(client['timeout'])} for an answer."
     if client["retries"] and client["retry_on"]:
         budget = (
             ""
@@ -93,6 +104,7 @@ def _clients(client: Mapping[str, Any]) -> Iterator[str]:
         )
         lost = listed([words for cause, words in HOW_LOST.items() if cause in client["retry_on"]], "or")
         yield f"A job that {lost} is tried up to {counted(client['retries'], 'more time')}{budget}."
+    yield from _said(Client, client)
 
 
 def fleet_facts(settings: Mapping[str, Any]) -> dict[str, str]:

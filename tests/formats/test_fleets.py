@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -105,3 +106,36 @@ def test_a_bad_operation_names_the_key(tmp_path, old, new, message):
     (tmp_path / "fleet.toml").write_text(OPERATIONS.read_text().replace(old, new))
     with pytest.raises(js.InputError, match=f"fleet.toml: .*{message}"):
         js.read_fleet(tmp_path / "fleet.toml")
+
+
+@pytest.mark.parametrize("bad", [True, float("nan"), "4", 2.0, None, [4]])
+def test_a_count_is_a_whole_number_and_nothing_else(bad):
+    with pytest.raises(js.InputError, match="count must be a whole number from 0 to 10,000"):
+        js.Group(bad)
+
+
+def test_numpys_numbers_are_numbers(tmp_path):
+    schedule = js.Autoscale(schedule=np.array([[0, 1], [60, 2]]))
+    js.write_fleet(js.Fleet([js.Group(np.int64(2), speed=np.float32(1.5))], autoscale=schedule), tmp_path / "a.toml")
+    expected = js.Fleet([js.Group(2, speed=1.5)], autoscale=js.Autoscale(schedule=[(0, 1), (60, 2)]))
+    assert js.read_fleet(tmp_path / "a.toml") == expected
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(2, 5))
+def test_zones_spread_the_fleet_and_every_group_evenly(counts, zones):
+    fleet = js.Fleet([*map(js.Group, counts)], zones=zones, outages=[js.Outage(start=z, zone=z) for z in range(zones)])
+    machines, zone, _ = np.array(sorted(fleet.downtimes())).T
+    assert machines.tolist() == list(range(sum(counts)))
+    for some in (zone, *np.split(zone, np.cumsum(counts)[:-1])):
+        assert np.ptp(np.bincount(some.astype(int), minlength=zones)) <= 1
+
+
+def test_an_outage_of_a_zone_or_a_whole_group_grows_with_the_fleet():
+    def down(groups, **outage):
+        fleet = js.Fleet([*map(js.Group, groups)], zones=3, outages=[js.Outage(start=1, **outage)])
+        return [one.machine for one in fleet.resized(12).downtimes()]
+
+    assert down([3], zone=1) == [1, 4, 7, 10]
+    assert down([1, 1, 1], machine=1) == [4, 5, 6, 7]
+    assert down([2, 2], machine=2) == [6]
+    assert down([1], machine=0) == [0]

@@ -22,13 +22,11 @@ class TooManyJobs(InputError):
     """A stream of the event engine came to hold `MAX_HELD_JOBS` at once: its fleet is far too small."""
 
 
+def number_words(low: float, high: float, *, whole: bool) -> str:
+    return f"a whole number from {low:,.0f} to {high:,.0f}" if whole else f"a number from {low:g} to {high:g}"
+
+
 def check_number(name: str, value: object, low: float, high: float, *, whole: bool = False) -> None:
-    """Refuse anything but a number from `low` to `high`."""
+    """Refuse anything but a number from `low` to `high`. The fields of a `schema.Table` are checked without this."""
     if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not low <= float(value) <= high:
-        span = f"a whole number from {low:,.0f} to {high:,.0f}" if whole else f"a number from {low:g} to {high:g}"
-        raise InputError(f"{name} must be {span}, not {value!r}")
-
-
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r}")
+        raise InputError(f"{name} must be {number_words(low, high, whole=whole)}, not {value!r}")

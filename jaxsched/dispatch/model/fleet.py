@@ -7,21 +7,17 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
-from jaxsched.dispatch.model.checks import (
-    MAX_MACHINES,
-    MAX_SECONDS,
-    MAX_SLOT_TABLE,
-    MAX_SLOTS,
-    check_flag,
-    check_number,
-)
-from jaxsched.dispatch.model.llm_step import check_llm
-from jaxsched.dispatch.model.operations import LONGEST_RUN, MAX_CHANGES, Autoscale, Client, Outage
+from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, MAX_SLOTS, MAX_TOKENS, check_number
+from jaxsched.dispatch.model.llm_step import MAX_KV_TOKENS, Step
+from jaxsched.dispatch.model.operations import MAX_CHANGES, Autoscale, Client, Interval, Outage
+from jaxsched.dispatch.model.schema import MachineCount, Needs, Says, Seconds, Table, between
 from jaxsched.errors import InputError
 
-DISCIPLINES = ("fifo", "shared", "llm")
+Discipline = Literal["fifo", "shared", "llm"]
+Watts = Annotated[float, between(0, 1e9)]
+FOR_LLM = Needs("discipline", "llm")
 ALWAYS_RECORDED = ("count", "type", "speed", "slots", "price", "groups", "slowdown", "queue_limit", "timeout")
 
 
@@ -30,8 +26,16 @@ def type_key(name: str | None) -> str:
     return unicodedata.normalize("NFKC", name or "").strip().casefold()
 
 
+class Downtime(NamedTuple):
+    """One machine's part in a scheduled outage."""
+
+    machine: int
+    start: float
+    end: float  # infinite if the machine never comes back
+
+
 @dataclass(frozen=True)
-class Group:
+class Group(Table):
     """`count` machines alike. Each runs `slots` jobs at once at the full `speed`, and costs `price` an hour.
 
     Further jobs wait under the `discipline` "fifo", and under "shared" all jobs share the slots. "llm" batches requests
@@ -39,45 +43,28 @@ class Group:
     a mean of `mtbf` seconds, for a mean of `mttr`. Busy slots raise its power from `idle_watts` to `busy_watts`.
     """
 
-    count: int
+    count: Annotated[int, between(0, MAX_MACHINES)]
     type: str | None = None
-    speed: float = 1.0
-    slots: int = 1
-    price: float = 1.0
+    speed: Annotated[float, between(1e-6, 1e9)] = 1.0
+    slots: Annotated[int, between(1, MAX_SLOTS)] = 1
+    price: Annotated[float, between(0, 1e12)] = 1.0
     _: KW_ONLY
-    discipline: str = "fifo"
-    max_jobs: int | None = None
-    mtbf: float | None = None
-    mttr: float | None = None
-    idle_watts: float | None = None
-    busy_watts: float | None = None
-    batch_tokens: int | None = None  # this and the rest are for "llm"
-    kv_tokens: int | None = None
-    step: Mapping[str, float] | str | None = field(default=None, hash=False)
+    discipline: Discipline = "fifo"
+    max_jobs: Annotated[int, between(1, 10**9)] | None = None
+    mtbf: Annotated[Interval | None, Needs("mttr")] = None
+    mttr: Annotated[Interval | None, Needs("mtbf")] = None
+    idle_watts: Annotated[Watts | None, Needs("busy_watts")] = None
+    busy_watts: Annotated[Watts | None, Needs("idle_watts")] = None
+    batch_tokens: Annotated[int | None, between(1, MAX_TOKENS), FOR_LLM] = None
+    kv_tokens: Annotated[int | None, between(2, MAX_KV_TOKENS), FOR_LLM] = None
+    step: Annotated[Mapping[str, Any] | str | None, FOR_LLM] = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        check_number("count", self.count, 0, MAX_MACHINES, whole=True)
-        check_number("speed", self.speed, 1e-6, 1e9)
-        check_number("slots", self.slots, 1, MAX_SLOTS, whole=True)
-        check_number("price", self.price, 0, 1e12)
-        if not isinstance(self.type, str | None):
-            raise InputError(f"type must be a name in quotes, not {self.type!r}")
-        if self.discipline not in DISCIPLINES:
-            raise InputError(f"discipline must be one of {', '.join(DISCIPLINES)}, not {self.discipline!r}")
-        if self.max_jobs is not None:
-            check_number("max_jobs", self.max_jobs, 1, 1e9, whole=True)
-        for pair, low, high in (("mtbf", "mttr"), 1e-3, LONGEST_RUN), (("idle_watts", "busy_watts"), 0, 1e9):
-            for name, other in pair, pair[::-1]:
-                if getattr(self, name) is not None:
-                    check_number(name, getattr(self, name), low, high)
-                    if getattr(self, other) is None:
-                        raise InputError(f"{name} needs {other}")
+        super().__post_init__()
         if (self.busy_watts or 0) < (self.idle_watts or 0):
             raise InputError(f"busy_watts must be at least idle_watts, {self.idle_watts:g}")
-        for name in ("batch_tokens", "kv_tokens", "step"):
-            if self.discipline != "llm" and getattr(self, name) is not None:
-                raise InputError(f'{name} needs discipline = "llm"')
-        check_llm(self.batch_tokens, self.kv_tokens, self.step)
+        if self.step is not None:  # `calibrate` takes a group that has none yet
+            Step.of(self.step)
 
     @property
     def starts_at_once(self) -> bool:
@@ -86,7 +73,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Fleet(Table):
     """Machines, numbered in the order of their groups, behind one balancer.
 
     A job takes length x slowdown / speed seconds. The slowdown is `slowdown[job type][machine type]` where that is
@@ -96,40 +83,36 @@ class Fleet:
 
     The balancer notices after `detection_delay` seconds that a machine has gone down or come back. Jobs there fail at
     once or, with `silent_outages`, hang until then. `client` sets timeouts and retries. With `autoscale`, the groups
-    are the most machines that can run.
+    are the most machines that can run. Machine i is in zone i % `zones`, which spreads every group evenly.
     """
 
     groups: Sequence[Group]
     _: KW_ONLY
-    slowdown: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    queue_limit: int | None = None
-    timeout: float | None = None
-    priority: Mapping[str, int] = field(default_factory=dict)
+    slowdown: Mapping[str, Mapping[str, Annotated[float, between(1e-6, 1e6)]]] = field(default_factory=dict)
+    queue_limit: Annotated[int, between(0, 10**9)] | None = None
+    timeout: Seconds | None = None
+    priority: Mapping[str, Annotated[int, between(-1000, 1000)]] = field(default_factory=dict)
     outages: Sequence[Outage] = ()
-    detection_delay: float = 0.0
+    detection_delay: Seconds = 0.0
     silent_outages: bool = False
+    zones: Annotated[MachineCount, Says("The machines are spread evenly over {value} zones.")] = 1
     client: Client | None = None
     autoscale: Autoscale | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", tuple(self.groups))
+        super().__post_init__()
         check_number("the number of machines", self.machines, 1, MAX_MACHINES, whole=True)
         check_number("machines x slots", self.machines * self.most_slots, 1, MAX_SLOT_TABLE, whole=True)
-        if self.queue_limit is not None:
-            check_number("queue_limit", self.queue_limit, 0, 1e9, whole=True)
-        if self.timeout is not None:
-            check_number("timeout", self.timeout, 0, MAX_SECONDS)
         types = list(dict.fromkeys(group.type for group in self.groups if group.type))
-        shape = f"a table with a number for each machine type ({', '.join(types) or 'the groups have none'})"
-        if not isinstance(self.slowdown, Mapping):
-            raise InputError(f"slowdown must give each job type {shape}")
         for job_type, row in self.slowdown.items():
-            if not isinstance(row, Mapping) or {type_key(name) for name in row} != {type_key(name) for name in types}:
-                raise InputError(f"slowdown.{job_type} must be {shape}")
-            for machine_type, factor in row.items():
-                check_number(f"slowdown.{job_type}.{machine_type}", factor, 1e-6, 1e6)
+            if {type_key(name) for name in row} != {type_key(name) for name in types}:
+                names = ", ".join(types) or "the groups have none"
+                raise InputError(f"slowdown.{job_type} must be a table with a number for each machine type ({names})")
         self._check_groups_agree()
-        self._check_operations()
+        self._check_outages()
+        if self.autoscale:
+            self.autoscale.check_fits(self.machines)
 
     def _check_groups_agree(self) -> None:
         if len({group.discipline == "llm" for group in self.groups}) > 1:
@@ -140,25 +123,26 @@ class Fleet:
         if len({group.idle_watts is None for group in self.groups}) > 1:
             raise InputError("idle_watts and busy_watts must be in every group or in none")
 
-    def _check_operations(self) -> None:
-        if not isinstance(self.priority, Mapping):
-            raise InputError("priority must be a table with a whole number for some job types")
-        for job_type, priority in self.priority.items():
-            check_number(f"priority.{job_type}", priority, -1000, 1000, whole=True)
-        if not isinstance(self.outages, list | tuple) or not all(isinstance(one, Outage) for one in self.outages):
-            raise InputError(f"outages must be a list of Outage, not {self.outages!r}")
-        object.__setattr__(self, "outages", tuple(self.outages))
-        check_number("the sum of the outages' counts", sum(o.count for o in self.outages), 0, MAX_CHANGES, whole=True)
+    def _check_outages(self) -> None:
         for number, outage in enumerate(self.outages, 1):
             if (last := outage.machine + outage.count - 1) >= self.machines:
                 raise InputError(f"outage {number}: machine {last} does not exist; they are 0 to {self.machines - 1}")
-        check_number("detection_delay", self.detection_delay, 0, MAX_SECONDS)
-        check_flag("silent_outages", self.silent_outages)
-        for name, kind in ("client", Client), ("autoscale", Autoscale):
-            if not isinstance(getattr(self, name), kind | None):
-                raise InputError(f"{name} must be made by {kind.__name__}(...), not {getattr(self, name)!r}")
-        if self.autoscale:
-            self.autoscale.check_fits(self.machines)
+            if outage.zone is not None and self.zones == 1:
+                raise InputError(f"outage {number}: zone needs a line such as zones = 3 above the first table")
+            if (outage.zone or 0) >= self.zones:
+                raise InputError(f"outage {number}: zone {outage.zone} does not exist; they are 0 to {self.zones - 1}")
+        hit = sum(len(self.machines_in(outage)) for outage in self.outages)
+        check_number("the sum of the outages' counts", hit, 0, MAX_CHANGES, whole=True)
+
+    def machines_in(self, outage: Outage) -> range:
+        if outage.zone is None:
+            return range(outage.machine, outage.machine + outage.count)
+        return range(outage.zone, self.machines, self.zones)
+
+    def downtimes(self) -> list[Downtime]:
+        """The scheduled outages machine by machine, in order of their start. Those of one machine may overlap."""
+        outages = sorted(self.outages, key=lambda outage: outage.start)
+        return [Downtime(machine, one.start, one.end) for one in outages for machine in self.machines_in(one)]
 
     @classmethod
     def of(cls, machines: int | None = None, /, **by_type: int) -> "Fleet":
@@ -204,7 +188,11 @@ class Fleet:
             return {name: value for name, value in values.items() if name in ALWAYS_RECORDED or value != unused[name]}
 
         groups = tuple(used(asdict(group), asdict(Group(1))) for group in self.groups)
-        return used(asdict(self), asdict(Fleet.of(1))) | {"groups": groups}
+        settings = used(asdict(self), asdict(Fleet.of(1))) | {"groups": groups}
+        for outage in settings.get("outages", ()):
+            if outage["zone"] is None:
+                del outage["zone"]
+        return settings
 
     def __str__(self) -> str:
         return ",".join(f"{group.type}={group.count}" if group.type else str(group.count) for group in self.groups)
@@ -222,16 +210,26 @@ class Fleet:
         return self.with_counts(counts)
 
     def with_counts(self, counts: Sequence[int]) -> "Fleet":
-        """With this many machines in each group. An outage keeps its place in its group as far as it fits there."""
+        """With this many machines in each group.
+
+        An outage of a zone, or of some of the groups in whole, still takes all their machines. Any other keeps its
+        count, and its place in its group as far as it fits there.
+        """
         groups = [replace(group, count=count) for group, count in zip(self.groups, counts, strict=True)]
         before, after = ([0, *accumulate(group.count for group in some)] for some in (self.groups, groups))
         check_number("the number of machines", after[-1], 1, MAX_MACHINES, whole=True)
 
-        def moved(outage: Outage) -> Outage:
-            group, count = bisect_right(before, outage.machine) - 1, min(outage.count, after[-1])
+        def moved(outage: Outage) -> Outage | None:
+            if outage.zone is not None:
+                return outage
+            group, end = bisect_right(before, outage.machine) - 1, outage.machine + outage.count
+            if outage.machine == before[group] and end in before and outage.count < before[-1]:
+                count = after[before.index(end)] - after[group]
+                return replace(outage, machine=after[group], count=count) if count else None
+            count = min(outage.count, after[-1])
             place = max(min(outage.machine - before[group], counts[group] - count), 0)
             return replace(outage, machine=min(after[group] + place, after[-1] - count), count=count)
 
-        outages = self.outages if before == after else [moved(outage) for outage in self.outages]
+        outages = self.outages if before == after else [*filter(None, map(moved, self.outages))]
         autoscale = self.autoscale and self.autoscale.resized(before[-1], after[-1])
         return replace(self, groups=groups, outages=outages, autoscale=autoscale)

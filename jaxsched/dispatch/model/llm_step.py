@@ -1,9 +1,9 @@
-"""How long a step of a language model's server takes, and the checks of an `llm` group's keys."""
+"""How long a step of a language model's server takes."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxsched.dispatch.model.checks import MAX_TOKENS, check_number
+from jaxsched.dispatch.model.checks import check_number
 from jaxsched.dispatch.model.presets import PRESETS
 from jaxsched.errors import InputError
 
@@ -37,13 +37,3 @@ class Step(NamedTuple):
         if table["base"] + min(table["prefill_token"], table["sequence"] + table["kv_token"]) < 1e-9:
             raise InputError("step.base must be over 0, or some steps would take no time")
         return cls(**{name: float(seconds) for name, seconds in table.items()})
-
-
-def check_llm(batch_tokens: int | None, kv_tokens: int | None, step: Mapping[str, float] | str | None) -> None:
-    """Refuse bad values of an `llm` group's keys. A group may lack its `step` until it is run, for `calibrate`."""
-    if batch_tokens is not None:
-        check_number("batch_tokens", batch_tokens, 1, MAX_TOKENS, whole=True)
-    if kv_tokens is not None:
-        check_number("kv_tokens", kv_tokens, 2, MAX_KV_TOKENS, whole=True)
-    if step is not None:
-        Step.of(step)

@@ -2,47 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Annotated, Literal, get_args
 
-from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SECONDS, check_flag, check_number
+from msgspec import Meta
+
+from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SECONDS
+from jaxsched.dispatch.model.schema import Example, MachineCount, Needs, Says, Seconds, Share, Table, between
 from jaxsched.errors import InputError
 
-CAUSES = ("rejected", "timed_out", "failed")  # of a lost job
+Cause = Literal["rejected", "timed_out", "failed"]  # of a lost job
+CAUSES: tuple[Cause, ...] = get_args(Cause)
 MAX_RETRIES = 20
 MAX_CHANGES = 10_000  # outages of a fleet, and steps of a schedule
 LONGEST_RUN = 100 * MAX_SECONDS
-
-
-def _refuse_unused(settings: object, names: Sequence[str], needs: str) -> None:
-    """Refuse a change to any of these fields, which would do nothing without what it `needs`."""
-    for field in fields(settings):  # type: ignore[arg-type]
-        if field.name in names and getattr(settings, field.name) != field.default:
-            raise InputError(f"{field.name} needs {needs}")
+Moment = Annotated[float, between(0, LONGEST_RUN)]  # seconds from the first arrival
+Interval = Annotated[float, between(1e-3, LONGEST_RUN)]
+MachineNumber = Annotated[int, between(0, MAX_MACHINES - 1)]
+FOR_TARGET = Needs("target", article="a ")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outage:
+class Outage(Table):
     """`count` machines, from number `machine` on, go down at `start` for `duration` seconds, or else for good.
 
-    Machines are numbered from 0 in the order of their groups, and times count from the first arrival.
+    Machines are numbered from 0 in the order of their groups, and times count from the first arrival. With a `zone`,
+    all machines of that zone go down instead.
     """
 
-    start: float
-    duration: float | None = None
-    machine: int = 0
-    count: int = 1
+    start: Moment
+    duration: Annotated[float, between(1e-6, LONGEST_RUN)] | None = None
+    machine: MachineNumber = 0
+    count: MachineCount = 1
+    zone: MachineNumber | None = None
 
     def __post_init__(self) -> None:
-        check_number("start", self.start, 0, LONGEST_RUN)
-        if self.duration is not None:
-            check_number("duration", self.duration, 1e-6, LONGEST_RUN)
-        check_number("machine", self.machine, 0, MAX_MACHINES - 1, whole=True)
-        check_number("count", self.count, 1, MAX_MACHINES, whole=True)
+        super().__post_init__()
+        if self.zone is not None and (self.machine, self.count) != (0, 1):
+            raise InputError("give either zone, or machine and count")
+
+    @property
+    def end(self) -> float:
+        return self.start + (self.duration or math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Client:
+class Client(Table):
     """How the sender of a job waits and tries again. Times are in seconds.
 
     It gives up on an attempt after `timeout`; the machine works on unless the client `cancels`. An attempt that is lost
@@ -51,39 +57,24 @@ class Client:
     clients, who can save up `budget_burst`.
     """
 
-    timeout: float | None = None
-    cancels: bool = False
-    retries: int = 0
-    retry_on: Sequence[str] = CAUSES
-    backoff: float = 0.0
-    max_backoff: float | None = None
-    jitter: float = 0.0
-    budget: float | None = None
-    budget_burst: int = 10
+    timeout: Annotated[float | None, between(1e-6, MAX_SECONDS), Says("A client waits {time} for an answer.")] = None
+    cancels: Annotated[bool, Needs("timeout", article="a "), Says("A machine drops an abandoned job.")] = False
+    retries: Annotated[int, between(0, MAX_RETRIES)] = 0
+    retry_on: Sequence[Cause] = CAUSES
+    backoff: Annotated[Seconds, Says("The first retry waits {time}, and each later one twice as long.")] = 0.0
+    max_backoff: Seconds | None = None
+    jitter: Share = 0.0
+    budget: Annotated[float, between(0, MAX_RETRIES)] | None = None
+    budget_burst: Annotated[int, between(1, 100_000), Needs("budget", article="a ")] = 10
 
     def __post_init__(self) -> None:
-        if self.timeout is not None:
-            check_number("timeout", self.timeout, 1e-6, MAX_SECONDS)
-        check_flag("cancels", self.cancels)
-        check_number("retries", self.retries, 0, MAX_RETRIES, whole=True)
-        if not isinstance(self.retry_on, list | tuple) or any(cause not in CAUSES for cause in self.retry_on):
-            raise InputError(f"retry_on must be a list of some of {', '.join(CAUSES)}, not {self.retry_on!r}")
-        object.__setattr__(self, "retry_on", tuple(self.retry_on))
-        check_number("backoff", self.backoff, 0, MAX_SECONDS)
-        if self.max_backoff is not None:
-            check_number("max_backoff", self.max_backoff, self.backoff, MAX_SECONDS)
-        check_number("jitter", self.jitter, 0, 1)
-        if self.budget is not None:
-            check_number("budget", self.budget, 0, MAX_RETRIES)
-        check_number("budget_burst", self.budget_burst, 1, 100_000, whole=True)
-        if self.timeout is None:
-            _refuse_unused(self, ["cancels"], "a timeout")
-        if self.budget is None:
-            _refuse_unused(self, ["budget_burst"], "a budget")
+        super().__post_init__()
+        if self.max_backoff is not None and self.max_backoff < self.backoff:
+            raise InputError(f"max_backoff must be at least backoff, {self.backoff:g}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Autoscale:
+class Autoscale(Table):
     """How many of a fleet's machines are wanted: by a `target` utilization, by a `schedule`, or by both.
 
     The target is followed as Kubernetes' HorizontalPodAutoscaler does, and the defaults are its own. A schedule is a
@@ -91,57 +82,36 @@ class Autoscale:
     sets the least number. A machine serves `startup` seconds after it is wanted. The most is the whole fleet.
     """
 
-    target: float | None = None
-    schedule: Sequence[tuple[float, int]] = ()
-    repeat: float | None = None
-    startup: float = 0.0
-    min_machines: int = 1
-    initial: int | None = None
-    period: float = 15.0
-    tolerance: float = 0.1
-    stabilization: float = 300.0
-    up_machines: int = 4
-    up_percent: float = 100.0
-    down_machines: int | None = None
+    target: Annotated[float | None, between(0.01, 1), Example("a utilization such as 0.6")] = None
+    schedule: Annotated[
+        Sequence[tuple[Moment, MachineCount]],
+        Meta(max_length=MAX_CHANGES),
+        Example("[seconds, machines] such as [[0, 4], [28800, 10]]"),
+    ] = ()
+    repeat: Annotated[Interval | None, Needs("schedule", article="a ")] = None
+    startup: Annotated[Seconds, Says("A new machine takes {time} to start.")] = 0.0
+    min_machines: MachineCount = 1
+    initial: Annotated[MachineCount | None, FOR_TARGET] = None
+    period: Annotated[float, between(1e-3, MAX_SECONDS), FOR_TARGET] = 15.0
+    tolerance: Annotated[Share, FOR_TARGET] = 0.1
+    stabilization: Annotated[Seconds, FOR_TARGET] = 300.0
+    up_machines: Annotated[MachineCount, FOR_TARGET] = 4
+    up_percent: Annotated[float, between(0, 100 * MAX_MACHINES), FOR_TARGET] = 100.0
+    down_machines: Annotated[MachineCount | None, FOR_TARGET] = None
 
     def __post_init__(self) -> None:
-        self._check_schedule()
-        check_number("startup", self.startup, 0, MAX_SECONDS)
-        check_number("min_machines", self.min_machines, 1, MAX_MACHINES, whole=True)
-        if self.initial is not None:
-            check_number("initial", self.initial, self.min_machines, MAX_MACHINES, whole=True)
-        check_number("period", self.period, 1e-3, MAX_SECONDS)
-        check_number("tolerance", self.tolerance, 0, 1)
-        check_number("stabilization", self.stabilization, 0, min(MAX_SECONDS, 1e6 * self.period))
-        check_number("up_machines", self.up_machines, 1, MAX_MACHINES, whole=True)
-        check_number("up_percent", self.up_percent, 0, 100 * MAX_MACHINES)
-        if self.down_machines is not None:
-            check_number("down_machines", self.down_machines, 1, MAX_MACHINES, whole=True)
-        if self.target is not None:
-            check_number("target, a utilization such as 0.6,", self.target, 0.01, 1)
-        elif not self.schedule:
+        super().__post_init__()
+        times = [seconds for seconds, _ in self.schedule]
+        if self.target is None and not times:
             raise InputError("target or schedule must be given")
-        else:
-            rules = ("initial", "period", "tolerance", "stabilization", "up_machines", "up_percent", "down_machines")
-            _refuse_unused(self, rules, "a target")
-
-    def _check_schedule(self) -> None:
-        steps = self.schedule
-        if not isinstance(steps, list | tuple) or any(not isinstance(s, list | tuple) or len(s) != 2 for s in steps):
-            raise InputError("schedule must be a list of [seconds, machines], such as [[0, 4], [28800, 10]]")
-        check_number("the number of steps in schedule", len(steps), 0, MAX_CHANGES, whole=True)
-        for seconds, machines in steps:
-            check_number("a time in schedule", seconds, 0, LONGEST_RUN)
-            check_number("a number of machines in schedule", machines, 1, MAX_MACHINES, whole=True)
-        if steps and (steps[0][0] != 0 or any(later[0] <= earlier[0] for earlier, later in pairwise(steps))):
+        if times and (times[0] != 0 or any(later <= earlier for earlier, later in pairwise(times))):
             raise InputError("the times in schedule must begin at 0 and rise")
-        object.__setattr__(self, "schedule", tuple(map(tuple, steps)))
-        if self.repeat is not None:
-            if not steps:
-                raise InputError("repeat needs a schedule")
-            check_number("repeat", self.repeat, 1e-3, LONGEST_RUN)
-            if self.repeat <= steps[-1][0]:
-                raise InputError(f"repeat must be later than the last time in schedule, {steps[-1][0]:g}")
+        if self.repeat is not None and self.repeat <= times[-1]:
+            raise InputError(f"repeat must be later than the last time in schedule, {times[-1]:g}")
+        if self.initial is not None and self.initial < self.min_machines:
+            raise InputError(f"initial must be at least min_machines, {self.min_machines}")
+        if self.stabilization > 1e6 * self.period:
+            raise InputError("stabilization must be at most a million times period")
 
     def check_fits(self, machines: int) -> None:
         """Refuse a number above the fleet's `machines`."""
