@@ -74,6 +74,27 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("table.csv", "whole")]
 
 
+def test_a_result_replaces_an_earlier_one_whole_or_not_at_all(tmp_path):
+    def save(text, *names):
+        with files.one_result(tmp_path, overwrite=True) as folder:
+            for name in names:
+                files.write_text(folder / name, text)
+
+    def content():
+        return {path.name: path.read_text() for path in tmp_path.glob("*.*v")}
+
+    (tmp_path / "mine.csv").write_text("mine")
+    (tmp_path / "report.html").mkdir()
+    with pytest.raises(OSError, match="could not write .*report.html"):
+        save("first", "a.csv", "b.csv", "report.html")
+    assert content() == {"a.csv": "first", "b.csv": "first", "mine.csv": "mine"}
+    with pytest.raises(OSError, match="could not write .*report.html"):
+        save("second", "a.csv", "c.csv", "report.html")
+    assert content() == {"a.csv": "first", "b.csv": "first", "mine.csv": "mine"}
+    save("third", "a.csv", "c.csv")
+    assert content() == {"a.csv": "third", "c.csv": "third", "mine.csv": "mine"}
+
+
 @pytest.mark.parametrize("released", [False, True])
 def test_overwriting_a_run_removes_its_own_state_and_no_other_weights(tmp_path, released):
     if released:
@@ -139,19 +160,22 @@ def test_an_interrupt_stops_size(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_truncated_compile_cache_heals(tmp_path):
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+def test_a_truncated_compile_cache_heals_in_the_folder_that_jax_uses(tmp_path):
+    folders = {"XDG_CACHE_HOME": tmp_path / "home", "JAX_COMPILATION_CACHE_DIR": tmp_path / "jaxsched"}
+    environment = os.environ | {name: str(folder) for name, folder in folders.items()}
 
     def run():
         command = [*COMMAND, "compare", *SMALL, "--jobs=3", "--rate=1", "--json"]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
 
     first, entries = run(), list(tmp_path.glob("jaxsched/*-cache"))
+    unused = shutil.copytree(tmp_path / "jaxsched", tmp_path / "home/jaxsched")
+    other = shutil.copy(entries[0], entries[0].with_name(entries[0].name.replace("-cache", "0-cache")))
     for entry in entries:
         os.truncate(entry, 10)
     second = run()
     assert entries and all(entry.stat().st_size > 10 for entry in tmp_path.glob("jaxsched/*-cache"))
+    assert other.exists() and all((unused / entry.name).exists() for entry in entries)
     assert second.stdout == first.stdout and "cache" not in second.stderr
 
 

@@ -38,7 +38,7 @@ class Sweep(SweepData):
         return sweep_text(self)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write the table as CSV, the settings and versions, and a plot."""
+        """Write the table as CSV, the settings and versions, a plot and an HTML report."""
         from jaxsched.report.output import save_sweep
 
         save_sweep(self, folder, overwrite)

@@ -3,7 +3,9 @@
 import inspect
 import os
 import re
+import zlib
 from collections.abc import Callable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,25 +20,33 @@ Device = Annotated[
 ]
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxsched"
-
-
 def _set_up_jax() -> None:
     """Keep compiled code between commands, in the user's cache folder unless JAX already has one."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(_cache_folder()))
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxsched"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # only profilers read them, and they slow down lowering
 
 
+def _is_whole(entry: Path) -> bool:
+    """JAX's warning names a function, and the entries for its other shapes or programs must stay."""
+    try:
+        return bool(zlib.decompress(entry.read_bytes()))
+    except (zlib.error, FileNotFoundError):
+        return False
+
+
 def heal_cache(warning: str) -> bool:
-    """If this is JAX's warning of a damaged entry in our compile cache, remove it: JAX never writes over an entry."""
-    found = re.match(DAMAGED_ENTRY, warning)
-    entries = list(_cache_folder().glob(f"{found[1]}-*-cache")) if found else []
-    for entry in entries:
+    """If this is JAX's warning of a damaged entry in its compile cache, remove it: JAX never writes over an entry."""
+    if not (found := re.match(DAMAGED_ENTRY, warning)):
+        return False
+    import jax
+
+    entries = list(Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{found[1]}-*-cache"))
+    for entry in filterfalse(_is_whole, entries):
         entry.unlink(missing_ok=True)
     return bool(entries)
 

@@ -64,7 +64,7 @@ def sweep(
     resamples: Resamples = 0,
     bound: Bound = False,
     chunk: Chunk = None,
-    out: Annotated[Path | None, option("Write the table as CSV, the settings and a plot here.", "DIR")] = None,
+    out: Annotated[Path | None, option("Write the table as CSV, the settings and an HTML report here.", "DIR")] = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -102,4 +102,4 @@ def sweep(
             result.save(out)
     show(result, json)
     if out:
-        note(f"Wrote {out / 'sweep.csv'} and {out / 'sweep.png'}.")
+        note(f"Wrote {out / 'report.html'} and the table beside it.")

@@ -1,11 +1,12 @@
 """What a comparison or a sizing found, in sentences."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from jaxsched.dispatch.model.operations import CAUSES
 from jaxsched.errors import counted
-from jaxsched.report.results import ComparisonData, Result, Row, SizingData, expense
+from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, expense
 from jaxsched.report.summary import best_first
 from jaxsched.report.words import (
     amount,
@@ -16,6 +17,7 @@ from jaxsched.report.words import (
     period_words,
     round_percent,
     slo_words,
+    values_words,
 )
 
 MOST_NAMED = 3
@@ -85,6 +87,24 @@ def comparison_answer(comparison: ComparisonData) -> list[str]:
     if real is not leader:  # it has the highest figure among those, but was not tested against them
         sentences.append(f"Under {real['policy']}, which a real balancer can run, {_outcome(real)}.")
     return [*sentences, *_whole_jobs(comparison)]
+
+
+def sweep_answer(sweep: SweepData) -> list[str]:
+    """A headline, and the sentences that go with it: which policies lead, and how far the settings move the result."""
+    leaders = [row for row in sweep.rows if row["best"]]
+    settings = f"{counted(len(leaders), 'setting')} of {listed(sweep.axes)}"
+    wins = Counter(row["policy"] for row in leaders if not row["tied"]).most_common(MOST_NAMED)
+    if len(sweep.settings["policies"]) == 1:
+        sentences = [f"{leaders[0]['policy']} was run at {settings}."]
+    elif wins:
+        shares = listed([f"{name} leads at {count:,}" for name, count in wins])
+        sentences = [f"Of {settings}, {shares}."]
+    else:
+        sentences = [f"No policy is clearly best at any of {settings}."]
+    for row in leaders[:1] + leaders[1:][-1:]:
+        point = values_words({name: row[name] for name in sweep.axes if name in row})
+        sentences.append(f"At {point}, under {row['policy']}, {_outcome(row)}.")
+    return sentences
 
 
 def _slos(sizing: SizingData, row: Row, for_page: bool) -> str:

@@ -1,26 +1,20 @@
-"""The self-contained HTML report, written for a reader who has not seen the manual."""
+"""The HTML reports of dispatch results, written for a reader who has not seen the manual."""
 
-import base64
-import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
 
-import jinja2
 import pandas as pd
-from matplotlib.figure import Figure
 
 from jaxsched.errors import counted
 from jaxsched.report import fleet_plots, plots, tables
-from jaxsched.report.answers import comparison_answer, sizing_answer, worst_period
+from jaxsched.report.answers import comparison_answer, sizing_answer, sweep_answer, worst_period
 from jaxsched.report.fleet_words import fleet_facts
+from jaxsched.report.frame import Page, Picture
 from jaxsched.report.grids import Grid
-from jaxsched.report.results import ComparisonData, Row, SizingData
+from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, has_intervals
 from jaxsched.report.sizing_tables import sizing_grids
 from jaxsched.report.summary import best_first
-from jaxsched.report.words import without_flags, workload_words
-from jaxsched.runtime.files import versions
+from jaxsched.report.words import listed, workload_words
 
 MOST_LINES = 5  # in a picture
 HOW_IT_PICKS = {
@@ -49,24 +43,23 @@ HOW_IT_PICKS = {
 }
 
 
-class Picture(NamedTuple):
-    name: str  # of its file
-    title: str
-    caption: str
-    figure: Figure
+GUIDE = (
+    "These figures come from a simulation. A policy is the rule by which a load balancer picks a machine for each job. "
+    "A response is the time from a job's arrival to its end, waiting included. A lost job was rejected, gave up "
+    "waiting or failed with its machine, and has no response time. A real balancer knows how many jobs each machine "
+    "has, but not how long they will take; policies that need to know that show what good estimates would be worth."
+)
+OF_TOKENS = (
+    " A language model answers in tokens, which are pieces of words: a reader waits for the first, and then sees the "
+    "later ones appear."
+)
+OF_INTERVALS = " The number after ± is the margin of a 95% confidence interval, in the same unit."
 
 
-class Page(NamedTuple):
-    answer: list[str]  # the headline, and the sentences below it
-    facts: dict[str, str]
-    notes: list[str]
-    sections: list[Grid | Picture]
-    settings: dict[str, Any]
-    has_intervals: bool
-
-    @property
-    def pictures(self) -> list[Picture]:
-        return [section for section in self.sections if isinstance(section, Picture)]
+def _framed(result: Result, answer: list[str], facts: dict[str, str], sections: list[Grid | Picture]) -> Page:
+    guide = GUIDE + OF_TOKENS * ("mean_ttft" in result.rows[0]) + OF_INTERVALS * has_intervals(result.rows)
+    terms = {name: HOW_IT_PICKS[name] for name in result.settings["policies"] if name in HOW_IT_PICKS}
+    return Page(answer, facts, result.all_notes(), sections, guide, terms, result.settings)
 
 
 def featured(ranked: Sequence[Row], first: Row) -> list[str]:
@@ -89,15 +82,14 @@ def _page(comparison: ComparisonData, policies: Sequence[str], answer: list[str]
         caption = "The shaded period is the worst. A job counts in the period in which it arrives."
         sections.append(Picture("over_time", "Over time", caption, plots.over_time(comparison, policies, worst[:2])))
     sections += grids
-    has_intervals = any(math.isfinite(row["utilization_ci"]) for row in comparison.rows)
-    caption = "The leader is at the top." + (" Bars are 95% confidence intervals." if has_intervals else "")
+    caption = "The leader is at the top." + " Bars are 95% confidence intervals." * has_intervals(comparison.rows)
     caption += " No policy can pass the dashed line." if "success_bound" in comparison.rows[0] else ""
     sections.append(Picture("summary", "Policies side by side", caption, plots.summary(comparison, policies)))
     caption = "For each time, the share of responses that take at least that long. Lower and further left is better."
     sections.append(Picture("responses", "How slow the slowest are", caption, plots.responses(comparison, policies)))
     if "by_type" in comparison.tables and comparison.table("by_type")["type"].nunique() > 1:
         sections.append(tables.type_grid(comparison, policies, for_page=True))
-    return Page(answer, facts, comparison.all_notes(), sections, settings, has_intervals)
+    return _framed(comparison, answer, facts, sections)
 
 
 def of_comparison(comparison: ComparisonData) -> Page:
@@ -146,23 +138,11 @@ def of_sizing(sizing: SizingData, tried: Mapping[str, pd.DataFrame], comparison:
     return page._replace(facts=facts, notes=notes, sections=[*first, *page.sections], settings=sizing.settings)
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            flat[prefix + key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return flat
-
-
-def render(page: Page, folder: Path) -> str:
-    """The page's HTML, with the pictures that are saved in `folder` inside it."""
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("jaxsched.report", "."), autoescape=True)
-    return environment.get_template("report.html.jinja").render(
-        page=page,
-        notes=[note for note in dict.fromkeys(map(without_flags, page.notes)) if note],
-        images={p.name: base64.b64encode((folder / f"{p.name}.png").read_bytes()).decode() for p in page.pictures},
-        policies={name: HOW_IT_PICKS[name] for name in page.settings["policies"] if name in HOW_IT_PICKS},
-        settings=_flat(page.settings | {"versions": versions()}),
-    )
+def of_sweep(sweep: SweepData) -> Page:
+    settings, axes = sweep.settings, listed(sweep.axes)
+    facts = {"Varied": "; ".join(f"{name}: {listed([*map(str, x)])}" for name, x in settings["vary"].items()) + "."}
+    facts |= {"Jobs": workload_words(settings), **fleet_facts(settings)}
+    facts = {name + ", unless varied" * (name != "Varied"): text for name, text in facts.items()}
+    caption = "Each colour is a policy." + " Bars are 95% confidence intervals." * has_intervals(sweep.rows)
+    picture = Picture("sweep", f"What changes with {axes}", caption, plots.sweep(sweep))
+    return _framed(sweep, sweep_answer(sweep), facts, [picture, tables.sweep_grid(sweep, for_page=True)])

@@ -1,7 +1,7 @@
 """The results that the tables, the pictures and the page are made from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,10 @@ Row = dict[str, Any]
 def expense(row: Row) -> tuple[float, float]:
     """What a run used up, for ordering runs: its cost and then, as machines may be free, its machine-hours."""
     return row["cost"], row["machine_hours"]
+
+
+def has_intervals(rows: Sequence[Row]) -> bool:
+    return any(math.isfinite(row["utilization_ci"]) for row in rows)
 
 
 @dataclass(frozen=True, repr=False)

@@ -17,7 +17,7 @@ from jaxsched.report.grids import (
     text_column,
     typical_time,
 )
-from jaxsched.report.results import ComparisonData, Row, SweepData
+from jaxsched.report.results import ComparisonData, Row, SweepData, has_intervals
 from jaxsched.report.summary import METRICS, TOKEN_METRICS, best_first
 from jaxsched.report.words import listed, machines_words, percent
 
@@ -63,7 +63,7 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
         if math.isfinite(load := leader["offered_load"]):
             cached = any(row.get("cache_hit_rate", 0) > 0 for row in rows)
             title += f", offered load {load:.0%}" + " without prefix caching" * cached
-        if any(math.isfinite(row["utilization_ci"]) for row in rows):
+        if has_intervals(rows):
             title += "; 95% intervals" + (f" over {settings['resamples']} resamples" if settings["resamples"] else "")
     main, losses = [policies, *figure_columns(rows, METRICS, for_page)], _loss_columns(rows, fleet)
     main[2:2] = _bound(rows, for_page)
@@ -98,12 +98,12 @@ def comparison_grids(comparison: ComparisonData, *, for_page: bool = False) -> l
 
     names = [name for name in ("success_rate", "mean_response") if math.isfinite(leader[name])]
     columns = [policies, *(Column(HEADINGS[n][for_page], [difference(n, row) for row in rows]) for n in names)]
-    has_intervals = all(math.isfinite(row["mean_response_diff_ci"]) for row in rows[1:])
+    is_tested = all(math.isfinite(row["mean_response_diff_ci"]) for row in rows[1:])
     if leader["tied"]:
         standing = "which leads but is not clearly best"
         columns.append(Column("too close to call", ["yes" if row["tied"] else "" for row in rows], is_text=True))
     else:
-        standing = "the best" if has_intervals else "which leads in this one run"
+        standing = "the best" if is_tested else "which leads in this one run"
     differences = f"Differences from {leader['policy']}, {standing}, on the same jobs"
     return [*grids, Grid(differences, [*columns, knowledge_column(rows, for_page)])]
 
@@ -148,15 +148,18 @@ def _varied_cell(sweep: SweepData, name: str, value: Any) -> str:
     return str(value) if value is not None else "none" if None in sweep.settings["vary"][name] else "-"
 
 
-def sweep_text(sweep: SweepData) -> str:
+def sweep_grid(sweep: SweepData, *, for_page: bool = False) -> Grid:
     rows = sweep.rows
     columns = [Column(name, [_varied_cell(sweep, name, row[name]) for row in rows]) for name in sweep.axes]
-    columns += [text_column("policy", rows, "policy"), *figure_columns(rows, sweep_figures(sweep), for_page=False)]
-    columns += _bound(rows, for_page=False)
+    columns += [text_column("policy", rows, "policy"), *figure_columns(rows, sweep_figures(sweep), for_page)]
+    columns += _bound(rows, for_page)
     if any(map(lost_share, rows)):
         columns.append(Column("jobs lost", [percent(lost_share(row)) for row in rows]))
     if any(row["retries"] for row in rows):
         columns.append(Column("retries", [f"{row['retries']:,.0f}" for row in rows]))
-    intervals = "; 95% intervals" if any(math.isfinite(row["utilization_ci"]) for row in rows) else ""
-    grid = Grid(f"Each policy by {listed(sweep.axes)}{intervals}", columns)
-    return printable("\n\n".join([str(grid), "\n".join(sweep.notes)])).rstrip()
+    intervals = "; 95% intervals" if has_intervals(rows) and not for_page else ""
+    return Grid(f"Each policy by {listed(sweep.axes)}{intervals}", columns)
+
+
+def sweep_text(sweep: SweepData) -> str:
+    return printable("\n\n".join([str(sweep_grid(sweep)), "\n".join(sweep.notes)])).rstrip()

@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -64,6 +64,7 @@ class _Manifest:
         file.seek(0)
         self.folder, self.file, self.lines = folder, file, set(file.read().splitlines())
         self.thread = threading.get_ident()
+        self.held_back: set[Path] | None = None  # in `one_result`: the files whose new content is still a scratch file
 
     def _line(self, path: Path, content: Path) -> str:
         with content.open("rb") as file:
@@ -72,6 +73,15 @@ class _Manifest:
 
     def lists(self, path: Path) -> bool:
         return path.is_file() and self._line(path, path) in self.lines
+
+    def files(self) -> list[Path]:
+        """The files that are still as they were written."""
+        paths = set()
+        for line in self.lines:
+            with suppress(ValueError, LookupError, TypeError):  # a full disk may have cut a line short
+                if self.lists(path := self.folder / json.loads(line)[1]):
+                    paths.add(path)
+        return sorted(paths)
 
     def add(self, path: Path, content: Path) -> None:
         if (line := self._line(path, content)) not in self.lines:
@@ -132,9 +142,12 @@ def adopt(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Remove a file of an open folder if jaxsched wrote it, it is unchanged, and it is no input."""
+    """Remove a file of an open folder if jaxsched wrote it, it is unchanged, and it is no input.
+
+    While `one_result` holds files back this does nothing, since the earlier result stays whole until then.
+    """
     manifest = _manifest_of(path)
-    if manifest and manifest.lists(path) and _identity(path) not in _inputs:
+    if manifest and manifest.held_back is None and manifest.lists(path) and _identity(path) not in _inputs:
         path.unlink()
 
 
@@ -148,22 +161,64 @@ def set_aside(path: Path) -> None:
         warnings.warn(message, InputWarning, stacklevel=2)
 
 
+def _scratch(path: Path) -> Path:
+    return path.with_name(PARTIAL + path.name)
+
+
+def _put_in_place(path: Path) -> None:
+    set_aside(path)
+    _scratch(path).replace(path)
+
+
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path with the same suffix, which takes the place of `path` only once it is whole."""
     path = Path(path)
     refuse_inputs([path])
-    scratch = path.with_name(PARTIAL + path.name)
+    scratch, manifest = _scratch(path), _manifest_of(path)
     try:
+        if path.is_dir():
+            raise IsADirectoryError("a folder has that name")
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
-        if manifest := _manifest_of(path):
+        if manifest:
             manifest.add(path, scratch)
-        set_aside(path)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        if manifest and manifest.held_back is not None:
+            manifest.held_back.add(path.parent.resolve() / path.name)
+        else:
+            _put_in_place(path)
+    except BaseException as error:
+        with suppress(OSError):
+            scratch.unlink()
+        if isinstance(error, OSError):
+            raise type(error)(f"could not write {path}: {error.strerror or error}") from error
+        raise
+
+
+@contextmanager
+def one_result(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
+    """`results_folder` for the files of one result, which never stand beside those of an earlier one.
+
+    If the folder holds an earlier result, the new files are held back until the block ends. They then replace all of
+    it but trained weights, and after a failure it stays whole. In any other folder, each file appears when written.
+    """
+    with results_folder(path, overwrite) as folder:
+        manifest = _open_folders[folder.resolve()]
+        earlier = [file for file in manifest.files() if file.suffix != ".safetensors"]
+        written: set[Path] = set()
+        manifest.held_back = written if earlier else None
+        try:
+            yield folder
+            manifest.held_back = None
+            for file in earlier:
+                discard(file)
+            for file in written:
+                _put_in_place(file)
+        finally:
+            manifest.held_back = None
+            for file in written:
+                _scratch(file).unlink(missing_ok=True)
 
 
 def write_text(path: str | Path, text: str) -> None:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxsched as js
+from tests.dispatch.test_report import Page
 
 QUICK = ["--policy", "earliest", "--jobs", 300, "--streams", 4]
 
@@ -28,6 +29,8 @@ def test_each_row_equals_compare_with_those_flags(cli, tmp_path):
     assert list(saved["success_rate_ci"]) == pytest.approx([row["success_rate_ci"] for row in rows])
     assert json.loads((tmp_path / "settings.json").read_text())["vary"]["rate"] == [60, 150]
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    page = Page(tmp_path).text
+    assert page.startswith("earliest was run at 4 settings of rate and fleet.") and "io=4,compute=1" in page
 
 
 def test_a_trace_keeps_one_fleet_and_a_warning_names_its_point(cli, tmp_path):
