@@ -81,8 +81,6 @@ def _llm_defaults(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
         yield "a replica with one slot batches nothing; set slots to the server's max_num_seqs"
     if source.sharing and any(group.kv_tokens is None for group in fleet.groups):
         yield "a replica without kv_tokens never evicts a prefix, which overstates cache hits; set it to the server's"
-    if isinstance(source, Workload) and source.has_tokens and source.deadline == Workload.deadline:
-        yield f"these requests have the default deadline, {source.deadline} s; for none, pass deadline=None"
 
 
 def cautions(named: Mapping[str, list[Policy]], source: Workload | Trace, fleet: Fleet, config: RunConfig) -> list[str]:

@@ -128,6 +128,14 @@ _draw_anywhere = _compile(_draw_chunk)
 _draw_outside_jit = _compile(partial(_draw_chunk, two_passes=True), compiler_options=WIDE_VECTORS)
 
 
+class DefaultJobs(int):
+    """The `jobs` of a workload that was given none."""
+
+
+class DefaultDeadline(float):
+    """The `deadline` of a workload that was given none."""
+
+
 @dataclass(frozen=True)
 class Workload:
     """Poisson streams of `jobs` jobs at `rate` a second; the defaults are the AIRL paper's.
@@ -145,9 +153,9 @@ class Workload:
     """
 
     rate: float = 25.0
-    jobs: int = 8000
+    jobs: int = DefaultJobs(8000)
     mix: Mapping[str, float] = field(default_factory=lambda: {"io": 0.5, "compute": 0.5})
-    deadline: float | None = 0.25
+    deadline: float | None = DefaultDeadline(0.25)
     lengths: str = "normal"
     mean_length: float = 0.2
     length_cv: float | None = None
@@ -199,6 +207,8 @@ class Workload:
                         f"with {name} the jobs are LLM requests, which need input_tokens and output_tokens"
                     )
             return
+        if isinstance(self.deadline, DefaultDeadline):  # it suits the paper's jobs, and no language model
+            object.__setattr__(self, "deadline", None)
         check_number("input_tokens", self.input_tokens, 1, MAX_TOKENS)
         check_number("output_tokens", self.output_tokens, 1, MAX_TOKENS)
         check_number("tokens_cv", self.tokens_cv, 0, 10)
