@@ -1,7 +1,6 @@
 """Training the DRL algorithm's network by policy gradient."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from jaxsched.batch.instance import Instance
 from jaxsched.learn import driver
 from jaxsched.learn.learner import Cohort, Learner, Metrics, static, take
 from jaxsched.runtime import devices
-from jaxsched.runtime.native import by_device
 from jaxsched.runtime.runs import save_tree
 
 ROLLOUTS = 8
@@ -81,8 +79,7 @@ class Reinforce(Learner):
             return _gradient(state.parameters, *each)
 
         inputs = batch, jax.random.split(jax.random.fold_in(state.key, step), len(batch))
-        in_turn = partial(jax.lax.map, gradient, batch_size=CPU_INSTANCES)
-        results = by_device(inputs, cpu=in_turn, accelerator=jax.vmap(gradient))
+        results = jax.lax.map(gradient, inputs, batch_size=CPU_INSTANCES if devices.on_cpu() else len(batch))
         gradients, cost = jax.tree.map(lambda leaf: leaf.mean(0), results)
         changes, optimizer = self.optimizer.update(gradients, state.optimizer)
         return ReinforceState(optax.apply_updates(state.parameters, changes), optimizer, state.key), {"cost": cost}

@@ -9,9 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from rich import box
-from rich.console import Group
-from rich.table import Table
 
 from jaxsched.batch.anytime.record import sizes_taken
 from jaxsched.batch.problems.registry import find_problem
@@ -19,8 +16,9 @@ from jaxsched.batch.solve import Answer
 from jaxsched.errors import InputWarning, printable
 from jaxsched.formats.instances import NamedInstance
 from jaxsched.formats.tables import counted, write_csv
+from jaxsched.report.grids import Column, Grid
 from jaxsched.report.load_charts import load_chart, resource_chart
-from jaxsched.runtime.files import discard, replacing, write_text
+from jaxsched.runtime.files import write_text
 
 SUMMARY = "summary"
 MOST_LISTS = 10_000  # nodes that get a file each
@@ -78,14 +76,17 @@ def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def _table(headings: Iterable[str], text_columns: int) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for number, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if number < text_columns else "right", overflow="fold")
-    return table
+def verdict(row: Mapping[str, Any]) -> str:
+    """An answer in a few words."""
+    if not row["feasible"]:
+        return f"infeasible, as {row['algorithm']} overfills some of its {counted(row['nodes'], 'node')}"
+    reached = f"{find_problem(row['problem']).minimizes} is {_number(row['objective'])} with {row['algorithm']}"
+    if row["gap"] == 0:
+        return f"{reached}, which is optimal"
+    return f"{reached}, and cannot be below {_number(row['lower_bound'])}"
 
 
-def answer_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+def answer_grid(rows: Sequence[Mapping[str, Any]]) -> Grid:
     columns = {
         "instance": lambda row: _one_line(row["instance"]),
         "algorithm": lambda row: row["algorithm"] + (" (auto)" if "selected_by" in row else ""),
@@ -99,24 +100,22 @@ def answer_table(rows: Sequence[Mapping[str, Any]]) -> Table:
         columns["total load"] = lambda row: _number(row["total_load"])
     if "cost" in rows[0]:
         columns["cost"] = lambda row: _number(row["cost"])
-    table = _table(columns, 2)
-    for row in rows:
-        table.add_row(*(cell(row) for cell in columns.values()))
-    return table
+    texts = ("instance", "algorithm")
+    return Grid("Answers", [Column(name, [*map(cell, rows)], name in texts) for name, cell in columns.items()])
 
 
-def resource_report(named: NamedInstance, row: Mapping[str, Any]) -> Group:
+def resource_grid(named: NamedInstance, row: Mapping[str, Any]) -> Grid:
     """For a row of vector packing: which resource binds, and how much of each is stranded."""
-    table = _table(("resource", "on a node", "requested", "stranded", "stranded share"), 1)
-    for each in named.resources:
-        amounts = (each.in_words(row[key][each.name], 9) for key in ("capacity", "total_load", "stranded"))
-        table.add_row(_one_line(each.name), *amounts, f"{row['stranded_share'][each.name]:.1%}")
-    binding, used = row["binding_resource"], counted(row["nodes"], "node")
-    full = 1 - row["stranded_share"][binding]
-    verdict = f"{named.name} takes {used} with {row['algorithm']}, and {binding} binds: it is {full:.1%} full."
-    if not row["feasible"]:
-        verdict = f"{named.name} does not fit: {row['algorithm']} overfills some of its {used}."
-    return Group("", _one_line(verdict), table)
+    resources, binding = named.resources, row["binding_resource"]
+    amounts = {"on a node": "capacity", "requested": "total_load", "stranded": "stranded"}
+    columns = [
+        Column("resource", [each.name for each in resources], is_text=True),
+        *(Column(name, [each.in_words(row[key][each.name], 9) for each in resources]) for name, key in amounts.items()),
+        Column("stranded share", [f"{row['stranded_share'][each.name]:.1%}" for each in resources]),
+    ]
+    used, full = counted(row["nodes"], "node"), 1 - row["stranded_share"][binding]
+    title = f"{named.name} takes {used} with {row['algorithm']}, and {binding} binds: it is {full:.1%} full."
+    return Grid(_one_line(title if row["feasible"] else f"{named.name} is {verdict(row)}."), columns)
 
 
 def file_stems(names: Sequence[str]) -> list[str]:
@@ -141,25 +140,22 @@ def answer_files(folder: Path, stem: str) -> list[Path]:
     return [folder / f"{stem}.assignment.csv", folder / f"{stem}.assignment.png", *lists]
 
 
-def _write_lists(folder: Path, named: NamedInstance, answer: Answer) -> list[Path]:
+def _write_lists(folder: Path, named: NamedInstance, answer: Answer) -> None:
     """For each node, a file with its tasks' names, one on a line and in the input's order."""
     if len(answer.loads) > MOST_LISTS:
         message = f"{named.name} has more than {MOST_LISTS:,} nodes, so they get no lists; the CSV file has it all"
         warnings.warn(message, InputWarning, stacklevel=2)
-        return []
+        return
     lists: list[list[str]] = [[] for _ in answer.loads]
     for name, node in zip(named.task_names, answer.assignment.tolist(), strict=True):
         lists[node].append("\\n".join(name.splitlines()) + "\n")
     folder.mkdir(exist_ok=True)
-    paths = [folder / f"node-{node}.txt" for node in range(len(lists))]
-    for path, names in zip(paths, lists, strict=True):
-        write_text(path, "".join(names))
-    return paths
+    for node, names in enumerate(lists):
+        write_text(folder / f"node-{node}.txt", "".join(names))
 
 
 def write_answer(folder: Path, stem: str, named: NamedInstance, answer: Answer) -> None:
-    """Write the assignment in the input's order of tasks, a chart, and a list of names for each node."""
-    table, chart, *earlier_lists = answer_files(folder, stem)
+    """Write the assignment in the input's order of tasks, and a list of names for each node."""
     sizes = sizes_taken(named.instance, named.instance.sizes, answer.assignment)
     frame = pd.DataFrame({"task": named.task_names, "node": answer.assignment})
     if named.node_names:
@@ -167,17 +163,16 @@ def write_answer(folder: Path, stem: str, named: NamedInstance, answer: Answer) 
     headings = [resource.name for resource in named.resources] or ["size"]
     for heading, column in zip(headings, sizes.reshape(len(sizes), -1).T, strict=True):
         frame[f"{heading} size" if heading in frame else heading] = column if (column % 1).any() else column.astype(int)
-    write_csv(table, frame)
-    # A list left from a run with more nodes would have its tasks run twice.
-    for stale in {*earlier_lists} - {*_write_lists(folder / f"{stem}.nodes", named, answer)}:
-        discard(stale)
-    row = answer_row(named, answer)
-    verdict = f"objective {_number(row['objective'])}, bound {_number(row['lower_bound'])}"
-    verdict += {"optimal": ", optimal", "infeasible": ", infeasible", "-": ""}.get(_gap(row), f", gap {_gap(row)}")
-    title = f"{_one_line(named.name)[:80]}: {row['problem']} by {answer.algorithm}\n{verdict}"
-    figure = resource_chart(named, answer, title) if named.resources else load_chart(named, answer, sizes, title)
-    with replacing(chart) as scratch:
-        figure.savefig(scratch, dpi=130)
+    write_csv(folder / f"{stem}.assignment.csv", frame)
+    _write_lists(folder / f"{stem}.nodes", named, answer)
+
+
+def chart_of(named: NamedInstance, answer: Answer) -> Any:
+    """The figure of an answer's loads."""
+    title = f"{_one_line(named.name)[:80]}:\n{verdict(answer_row(named, answer))}"
+    if named.resources:
+        return resource_chart(named, answer, title)
+    return load_chart(named, answer, sizes_taken(named.instance, named.instance.sizes, answer.assignment), title)
 
 
 def write_summary(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:

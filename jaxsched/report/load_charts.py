@@ -19,7 +19,7 @@ def load_chart(named: NamedInstance, answer: Answer, sizes: np.ndarray, title: s
     from matplotlib.ticker import MaxNLocator
 
     kind, loads, capacity = named.instance.kind, answer.loads, float(named.instance.capacity)
-    figure = Figure((9, 4.5), layout="constrained")
+    figure = Figure((9, 4.5), dpi=130, layout="constrained")
     axes = figure.subplots()
     if len(loads) > MOST_BARS:
         axes.fill_between(np.arange(len(loads)), loads, step="mid", color=BLUE, linewidth=0)
@@ -59,7 +59,7 @@ def resource_chart(named: NamedInstance, answer: Answer, title: str) -> Any:
     count, nodes = len(named.resources), len(answer.loads)
     columns = 1 if count <= 5 else 2
     rows = -(-count // columns)
-    figure = Figure((9, 1.4 + 1.3 * rows), layout="constrained")
+    figure = Figure((9, 1.4 + 1.3 * rows), dpi=130, layout="constrained")
     for number, resource in enumerate(named.resources):
         axes = figure.add_subplot(rows, columns, number + 1)
         fills, binds = np.sort(answer.loads[:, number] / resource.capacity)[::-1], number == answer.binding

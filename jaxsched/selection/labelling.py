@@ -36,7 +36,7 @@ def pool_of(names: Iterable[str], own: Iterable[str | Algorithm] | None) -> list
     if absent := [name for name in names if name not in known]:
         raise InputError(
             f"the selector was trained for another pool of algorithms: {absent[0]!r} is not built in; "
-            "in Python, pass it in `algorithms`"
+            "pass it as --add-algorithm FILE.py:NAME, or in Python in `algorithms`"
         )
     return [known[name] for name in names]
 

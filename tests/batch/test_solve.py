@@ -1,9 +1,13 @@
 """`jaxsched solve`."""
 
 import csv
+import json
+import subprocess
+import sys
 
 import pytest
 
+import jaxsched
 from jaxsched import ALGORITHMS
 
 pytestmark = pytest.mark.filterwarnings("default::jaxsched.InputWarning")
@@ -33,11 +37,60 @@ def test_digits_that_a_float_drops_still_count(cli, saved):
     assert (row["objective"], row["feasible"]) == (2, True)
 
 
-def test_an_oversized_item_is_reported(cli, saved):
-    ran = cli("solve", saved(TASKS), "--problem", "bin-packing", "--capacity", 100)
-    assert ran.code == 0
+def test_an_infeasible_answer_is_reported_and_saved_and_fails_a_script(cli, saved, tmp_path):
+    ran = cli("solve", saved(TASKS), "--problem", "bin-packing", "--capacity", 100, "--out", tmp_path / "out")
+    assert ran.code == 1
     assert "infeasible" in ran.out
     assert "row 2 (1200.5)" in ran.err
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<h1>tasks.csv: infeasible" in page and "row 2 (1200.5)" in page
+
+
+def test_the_report_has_the_answer_and_keeps_names_as_text(cli, saved, tmp_path):
+    command = "solve", saved(TASKS, "<b>.csv"), "--problem=makespan", "--nodes=2", "--algorithm=lpt"
+    assert cli(*command, "--out", tmp_path / "out").code == 0
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<h1>&lt;b&gt;.csv: the largest load is 1,200.5 with lpt, which is optimal.</h1>" in page
+    assert "<b>" not in page and "data:image/png" in page
+
+
+def test_shards_hold_each_collected_test_once_whatever_was_recorded(cli, saved, tmp_path):
+    saved("import warnings\nwarnings.warn('a::b')\n" + "".join(f"def test_{x}(): pass\n" for x in "abcd"), "test_x.py")
+    collect = sys.executable, "-m", "pytest", "--collect-only", "-q", "--disable-plugin-autoload"
+    collected = saved(subprocess.check_output(collect, cwd=tmp_path), "tests.txt")
+    times = saved(json.dumps({"test_x.py::test_a": 5, "test_x.py::test_b": 1, "test_x.py::test_gone": 90}), "t.json")
+    command = "solve", times, "--names", collected, "--problem=makespan", "--nodes=2", "--algorithm=lpt", "--json"
+    assert cli(*command, "--out", tmp_path / "out").results[0]["objective"] == 6  # 5 + 1, and 3 + 3
+    shards = [path.read_text().split() for path in sorted((tmp_path / "out").glob("*.nodes/*.txt"))]
+    assert shards == [[f"test_x.py::test_{x}" for x in shard] for shard in ("ab", "cd")]
+    for text, cause in {
+        "test_x.py::test_a\n\n1 test collected, 1 error in 0.1s\n": "lacks some tests",
+        "<Module test_x.py>\n\n==== 1 test collected in 0.1s ====\n": "exactly one -q",
+        "tests/test_x.py::test_a\n": "no name in",
+    }.items():
+        collected.write_text(text)
+        assert cause in cli(*command).refusal
+
+
+OWN = """
+import jax.numpy as jnp, jaxsched
+mine = jaxsched.Algorithm("Turns", "makespan", lambda one, key: (jnp.arange(one.max_tasks) % one.nodes, 0))
+"""
+
+
+@pytest.mark.slow
+def test_a_selector_can_be_given_the_users_algorithm(cli, saved, tmp_path):
+    exec(OWN, scope := {})
+    few = {"generate": lambda seed: jaxsched.generate_instances("makespan", 1, seed)}
+    labels = jaxsched.label_pool(30, algorithms=["lpt", scope["mine"]], **few)
+    jaxsched.train_selector(labels.examples(), "dn1", out=tmp_path / "run")
+    command = "solve", saved(TASKS), "--problem=makespan", "--nodes=2", "--json"
+    auto, own = ("--algorithm=auto", "--weights=0,1"), ("--add-algorithm", f"{saved(OWN, 'own.py')}:mine")
+    assert "--add-algorithm" in cli(*command, *auto, "--selector", tmp_path / "run").refusal
+    assert "not trained with 'Turns'" in cli(*command, *auto, *own).refusal
+    for flags in [*auto, "--selector", tmp_path / "run"], ["--algorithm=Turns"]:
+        (row,) = cli(*command, *flags, *own).results
+        assert (row["algorithm"], row["assignment"]) == ("Turns", [0, 1, 0])
 
 
 @pytest.mark.slow

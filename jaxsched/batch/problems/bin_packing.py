@@ -51,6 +51,7 @@ def fewest_bins(sizes: np.ndarray, capacity: float, whole: bool) -> float:
 
 class BinPacking(Problem):
     name = "bin-packing"
+    minimizes = "the number of bins in use"
     packing = True
     size_range = (10, 100)
     default_capacity: Any = 1_000

@@ -16,6 +16,7 @@ def deviation(instance: Tasks, loads: Any) -> Any:
 
 class LoadBalance(Problem):
     name = "load-balance"
+    minimizes = "the standard deviation of the loads"
     size_range = (1_000, 50_000)
 
     def objective(self, instance: Tasks, loads: Any) -> Any:

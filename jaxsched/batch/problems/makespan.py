@@ -55,6 +55,7 @@ def next_record(standing: Standing) -> float:
 
 class Makespan(Problem):
     name = "makespan"
+    minimizes = "the largest load"
     peak = True
     size_range = (30, 120)
 

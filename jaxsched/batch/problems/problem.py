@@ -110,6 +110,7 @@ class Problem(ABC):
     """A way to judge an assignment of tasks to nodes. Each problem is one subclass, and one line in the registry."""
 
     name: str
+    minimizes: str  # the objective, in words
     unrelated = False  # whether a task has a size for each node
     packing = False  # whether nodes are bins: they have a capacity, open as needed, and the objective counts them
     vector = False  # whether sizes, loads and the capacity have a last axis of resources

@@ -41,6 +41,7 @@ def _raised(prices: np.ndarray, loads: np.ndarray, step: float) -> np.ndarray:
 
 class UnrelatedBalance(Problem):
     name = "unrelated-balance"
+    minimizes = "the standard deviation of the loads plus their total"
     unrelated = True
     coupled = True
     size_range = (10, 100)

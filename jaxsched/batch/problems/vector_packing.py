@@ -38,6 +38,7 @@ class VectorPacking(BinPacking):
     """Bin packing with a last axis of resources. Its rules judge their own steps, in algorithms/vector.py."""
 
     name = "vector-packing"
+    minimizes = "the number of nodes in use"
     vector = True
     size_range = (100, 400)  # Caprara and Toth's first class
     default_capacity = (1_000, 1_000, 1_000)
