@@ -1,35 +1,70 @@
-"""How often the intervals of `compare --resamples` hold the true figure, on traces of an M/M/1 queue.
+"""How often the intervals of `compare --resamples` hold the true figure, on traces of queues with Poisson arrivals.
 
-There the response time is exponential with mean 1 / (1 - load) lengths, which gives every figure exactly.
+The true figures are those of ten million jobs, from Kiefer and Wolfowitz's recursion in plain Python.
 """
 
+import heapq
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 import jaxsched
 from eval.measuring import Rows, run_parts
 
-TRACES, RESAMPLES = 500, 50
-CASES = ((0.5, 2000), (0.8, 2000), (0.5, 10_000), (0.8, 10_000), (0.9, 10_000))  # load, and jobs in a trace
+TRACES, RESAMPLES, TRUE_JOBS = 400, 50, 10_000_000
+LAWS = {
+    "exponential": lambda rng, jobs: rng.exponential(1, jobs),
+    "lognormal": lambda rng, jobs: rng.lognormal(-0.5, 1, jobs),
+    "gamma": lambda rng, jobs: rng.gamma(4, 0.25, jobs),
+}
 
 
-def coverage(load: float, jobs: int) -> dict[str, float]:
-    mean, rng = 1 / (1 - load), np.random.default_rng([jobs, round(100 * load)])
-    truths = {"success_rate": 0.9, "mean_response": mean}
-    truths |= {f"p{percent}_response": -mean * np.log1p(-percent / 100) for percent in (50, 95, 99)}
-    covered = []
+class Case(NamedTuple):
+    lengths: str
+    machines: int
+    load: float
+    jobs: int  # in a trace
+
+
+CASES = (
+    Case("exponential", 1, 0.5, 2000),
+    Case("exponential", 1, 0.8, 2000),
+    Case("exponential", 1, 0.9, 10_000),
+    Case("exponential", 4, 0.8, 10_000),
+    Case("lognormal", 4, 0.7, 10_000),
+    Case("gamma", 8, 0.9, 10_000),
+)
+
+
+def responses(arrival: np.ndarray, length: np.ndarray, machines: int) -> np.ndarray:
+    free, ends = [0.0] * machines, []
+    for moment, seconds in zip(arrival.tolist(), length.tolist(), strict=True):
+        ends.append(max(free[0], moment) + seconds)
+        heapq.heapreplace(free, ends[-1])
+    return np.array(ends) - arrival
+
+
+def coverage(case: Case) -> dict[str, float]:
+    rng, fleet = np.random.default_rng(CASES.index(case)), jaxsched.Fleet.of(case.machines)
+
+    def drawn(jobs: int) -> tuple[np.ndarray, np.ndarray]:
+        return rng.exponential(1 / case.load / case.machines, jobs).cumsum(), LAWS[case.lengths](rng, jobs)
+
+    long_run, covered = responses(*drawn(TRUE_JOBS), case.machines), []
+    truths = {"success_rate": 0.9, "mean_response": long_run.mean()}
+    truths |= {f"p{percent}_response": np.percentile(long_run, percent) for percent in (50, 95, 99)}
+    deadline = np.percentile(long_run, 90)
     for _ in range(TRACES):
-        arrival, length = rng.exponential(1 / load, jobs).cumsum(), rng.exponential(1, jobs)
-        trace = jaxsched.Trace.of(arrival, length, deadline=mean * np.log(10))
-        (row,) = jaxsched.compare("round-robin", trace, jaxsched.Fleet.of(1), resamples=RESAMPLES, breakdown=False).rows
+        trace = jaxsched.Trace.of(*drawn(case.jobs), deadline=deadline)
+        (row,) = jaxsched.compare("earliest", trace, fleet, resamples=RESAMPLES, breakdown=False).rows
         covered.append([abs(row[name] - truth) <= row[f"{name}_ci"] for name, truth in truths.items()])
     return dict(zip(truths, np.mean(covered, axis=0), strict=True))
 
 
 def resamples() -> Rows:
     with warnings.catch_warnings(action="ignore", category=jaxsched.InputWarning):
-        return [{"load": load, "jobs": jobs, "traces": TRACES, **coverage(load, jobs)} for load, jobs in CASES]
+        return [{**case._asdict(), "traces": TRACES, **coverage(case)} for case in CASES]
 
 
 if __name__ == "__main__":

@@ -142,12 +142,7 @@ def _interval_notes(rows: Sequence[Row], is_trace: bool, fleet: Fleet, resamples
     notes = []
     several, single = ([row["policy"] for row in rows if min(len(row.get("per_seed", ())), 2) == n] for n in (2, 1))
     if resamples:
-        notes.append(
-            "Intervals come from resampling the log, and do not allow for days unlike those in it. In tests, those of "
-            "the 99th percentile held about 87% of the time, not 95%."
-            + " Those tests were of plain FIFO queues."
-            * fleet.needs_events
-        )
+        notes.append("Intervals come from resampling the log, and do not allow for days unlike those in it.")
     elif is_trace and rows[0]["streams"] > 1:
         drawn = any(group.mtbf for group in fleet.groups) or (fleet.client and fleet.client.jitter)
         chance = "the chance in outages, retries and policies" if drawn else "the policies' own randomness"

@@ -13,13 +13,13 @@ from jaxsched.dispatch.metrics import Counts, Totals
 from jaxsched.dispatch.model.checks import TooManyJobs
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.operations import CAUSES
-from jaxsched.dispatch.model.slo import Slo
+from jaxsched.dispatch.model.slo import ENERGY_UNITS, Slo
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.simulate import simulate
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.report.results import Row
-from jaxsched.report.summary import figures, mean_figures, time_quantile
+from jaxsched.report.summary import KILOWATT_HOUR, figures, mean_figures, time_quantile
 
 MEASURES = ("response", "wait", "ttft", "tpot")
 
@@ -31,7 +31,7 @@ class _CannotPass(Exception):
 def counting(config: RunConfig, slos: Sequence[Slo]) -> RunConfig:
     """The same run, which also counts the jobs that are within each SLO's time."""
     targets: dict[str, Any] = {
-        f"{measure}_targets": tuple(slo.seconds for slo in slos if slo.measure == measure) for measure in MEASURES
+        f"{measure}_targets": tuple(slo.limit for slo in slos if slo.measure == measure) for measure in MEASURES
     }
     return replace(config, **targets, wait_histogram=bool(targets["wait_targets"]))
 
@@ -64,17 +64,22 @@ class Judge:
         """In a whole run, over all seeds and streams."""
         return len(self.seeds) * self.config.streams * self.source.jobs
 
+    @property
+    def _of_jobs(self) -> list[Slo]:
+        """The SLOs that are judged by counting jobs."""
+        return [slo for slo in self.slos if slo.measure not in ENERGY_UNITS]
+
     def _within(self, slo: Slo, successes: Any, counts: Counts | Totals) -> float:
         """The jobs that are in time for this SLO."""
         if slo.measure == "success":
             return float(np.sum(successes))
-        target = getattr(self.config, f"{slo.measure}_targets").index(slo.seconds)
+        target = getattr(self.config, f"{slo.measure}_targets").index(slo.limit)
         return float(np.asarray(getattr(counts, f"{slo.measure}s_within"))[target].sum())
 
     def _give_up_if_lost(self, counts: Counts) -> None:
         """Raise if an SLO would fail even with every remaining job in time."""
         remaining, completing = self.jobs - int(counts.ended), self.jobs - int(counts.lost)
-        for slo in self.slos:
+        for slo in self._of_jobs:
             measured = int(counts.tpot_jobs or 0) + remaining if slo.measure == "tpot" else completing
             if not slo.is_met(self._within(slo, counts.successes, counts) + remaining, measured, completing, self.jobs):
                 raise _CannotPass
@@ -85,6 +90,11 @@ class Judge:
         completed = self.jobs - sum(totals.sums[cause].sum() for totals in runs for cause in CAUSES)
         met, shown = [], {}
         for slo in self.slos:
+            if slo.measure in ENERGY_UNITS:
+                for_a_job = KILOWATT_HOUR / self.source.jobs if slo.measure == "job_energy" else 1
+                shown[str(slo)] = values["energy_kwh"] * for_a_job
+                met.append(shown[str(slo)] <= slo.limit)
+                continue
             within = sum(self._within(slo, totals.sums["successes"], totals) for totals in runs)
             measured = sum(totals.sums["tpot_jobs"].sum() for totals in runs) if slo.measure == "tpot" else completed
             met.append(slo.is_met(within, measured, completed, self.jobs))
@@ -93,7 +103,7 @@ class Judge:
             else:
                 # A histogram's estimate can lie just over a target that the exact count meets.
                 estimate = float(np.mean([time_quantile(totals, slo.share, slo.measure) for totals in runs]))
-                shown[str(slo)] = min(estimate, slo.seconds) if met[-1] else estimate
+                shown[str(slo)] = min(estimate, slo.limit) if met[-1] else estimate
         judged = {"passes": all(met), "slo_value": shown[str(self.slos[0])], "slo_values": shown}
         return {**judged, "working_fleet": str(fleet), **values}
 

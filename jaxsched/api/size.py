@@ -14,13 +14,13 @@ from jaxsched.api.compare import Comparison, compare
 from jaxsched.api.judge import Judge, counting
 from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, identify, named_policies, run_config, shared_width
-from jaxsched.api.size_search import Search, probes
+from jaxsched.api.size_search import ZONE, Search, Spare, probes, with_spares
 from jaxsched.api.target_search import TargetSearch, with_target
 from jaxsched.dispatch.analysis.load import DEFAULT_LOAD, check_suited, offered_load
 from jaxsched.dispatch.analysis.size_bounds import Bound, size_bound
 from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, TooManyJobs, check_number
 from jaxsched.dispatch.model.fleet import Fleet
-from jaxsched.dispatch.model.slo import TOKEN_TIMES, Slo, parse_slos
+from jaxsched.dispatch.model.slo import ENERGY_UNITS, TOKEN_TIMES, Slo, parse_slos
 from jaxsched.dispatch.simulate import STREAMS_PER_CORE, Progress
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
@@ -50,18 +50,26 @@ class Sizing(SizingData):
         save_sizing(self, folder, overwrite)
 
 
-def _check(slos: Sequence[Slo], source: Workload | Trace, like: Fleet, spare: int) -> None:
+def _check(slos: Sequence[Slo], source: Workload | Trace, like: Fleet, spare: Spare, most: int) -> None:
     check_suited(source, like)
-    if math.comb(spare + len(like.groups), spare) > MAX_OUTAGES:
+    if spare != ZONE:
+        check_number(f"spare, if it is not {ZONE},", spare, 0, most - 1, whole=True)
+    elif like.zones == 1:
+        raise InputError("--spare zone needs a --fleet file with the number of zones, such as zones = 3")
+    if spare != ZONE and math.comb(spare + len(like.groups), spare) > MAX_OUTAGES:
         raise InputError(f"--spare {spare} leaves this fleet in over {MAX_OUTAGES:,} different states; ask for fewer")
     if spare and like.autoscale:
         raise InputError(
             "--spare takes machines away for the whole run, and an autoscaler would start others; "
-            "to lose a machine, add an [[outage]] at the busiest time to the fleet file"
+            "to lose a machine or a zone, add an [[outage]] at the busiest time to the fleet file"
         )
+    if all(slo.measure in ENERGY_UNITS for slo in slos):
+        raise InputError("a limit on energy says nothing of how jobs fare; add an SLO such as --slo p99=2")
     for slo in slos:
         if slo.measure == "success" and not source.has_deadline:
             raise InputError("a success rate needs a deadline; pass --deadline, or give a quantile such as --slo p99=2")
+        if slo.measure in ENERGY_UNITS and not like.has_watts:
+            raise InputError(f"--slo {slo} needs a --fleet file with idle_watts and busy_watts in every group")
         if slo.measure in TOKEN_TIMES and not like.is_llm:
             raise InputError(f'--slo {slo} is about tokens, so it needs a --fleet file with discipline = "llm"')
 
@@ -81,7 +89,7 @@ def _why_hopeless(bounds: dict[Slo, Bound]) -> str | None:
         if bound.fitting_share < slo.share and bound.hopeless:
             return f"no size can pass: only {percent(bound.fitting_share)} of requests fit a replica's KV cache"
         if bound.hopeless:
-            limit = "their deadline" if slo.measure == "success" else f"{slo.seconds:g} s"
+            limit = "their deadline" if slo.measure == "success" else f"{slo.limit:g} s"
             verb = {"ttft": "get a first token", "tpot": "get each token"}.get(slo.measure, "execute")
             share = percent(bound.short_share)
             return f"no size can pass: even with no waiting, only {share} of jobs {verb} within {limit}"
@@ -118,7 +126,7 @@ class _Range:
             larger = listed([f"{size:,}" for size in probes(last, self.most)], "or")
             return {"note": f"{note}, nor does one of {larger}" if larger else note}
         fleet, figures = search.like.resized(machines), search.figures(machines)
-        below = search.figures(machines - 1) if machines - 1 > search.spare else {}
+        below = search.figures(machines - 1) if machines > search.least else {}
         return {
             **{"machines": machines, "fleet": str(fleet), "price": fleet.price, "headroom": search.headroom(machines)},
             **{name: figures[name] for name in _figure_names(fleet)},
@@ -151,7 +159,7 @@ def size(
     workload: Workload | Trace | None = None,
     fleet: Fleet | None = None,
     *,
-    spare: int = 0,
+    spare: Spare = 0,
     max_machines: int = DEFAULT_MOST,
     every_size: bool = False,
     streams: int | None = None,
@@ -164,7 +172,8 @@ def size(
     """For each policy, the fewest machines in the proportions of `fleet` that meet every SLO.
 
     `slo` is one text or a list: `success=0.99`, a quantile of response in seconds such as `p99=2.5`, or one of waiting
-    such as `wait.p95=0.1`. They must hold with any `spare` machines down. Every size below an answer is known to fail.
+    such as `wait.p95=0.1`. They must hold with any `spare` machines down, or with `spare="zone"` any
+    one zone. Every size below an answer is known to fail.
     A policy that still fails on large fleets is tried only at doubling sizes up to `max_machines`, as its row's `note`
     then says, unless `every_size` is set. The other arguments are those of `compare`, which gives the same figures.
     On an llm fleet, `ttft.p99=0.5` limits the time to the first token and `tpot.p99=50ms` that for each later one.
@@ -177,8 +186,7 @@ def size(
     named = named_policies(policies, like)
     check_number("max_machines", max_machines, 1, MAX_MACHINES, whole=True)
     most = min(max_machines, MAX_SLOT_TABLE // like.most_slots)
-    check_number("spare", spare, 0, most - 1, whole=True)
-    _check(slos, source, like, spare)
+    _check(slos, source, like, spare, most)
     for name, seeds in named.items():
         if seeds[0].machines is not None:
             raise InputError(
@@ -197,8 +205,9 @@ def size(
     blank = dict.fromkeys(("machines", "fleet", "price", "headroom", *_figure_names(like), "one_below", "note"))
     blank_autoscaled = dict.fromkeys(("target", "machines", "fleet", *_figure_names(like), "note"))
     with devices.use(device) as placement, devices.cpu_if_narrow(config.streams, STREAMS_PER_CORE):
-        bounds = {one: size_bound(source, like, one, config, most) for one in slos}
-        sizes = _Range(max(bound.fewest_machines for bound in bounds.values()) + spare, most, every_size)
+        bounds = {one: size_bound(source, like, one, config, most) for one in slos if one.measure not in ENERGY_UNITS}
+        working = max(bound.fewest_machines for bound in bounds.values())
+        sizes = _Range(with_spares(working, like, spare), most, every_size)
         hopeless = _why_hopeless(bounds)
 
         def autoscaled(name: str) -> Row:
@@ -218,7 +227,8 @@ def size(
                 progress(len(rows), len(named))
     for judge in judges.values():
         judge.stop = None  # the searches have set it, and saving runs more
-    warned += warn([*oversized(rows), *unfilled(rows, source, like), *unsustainable(rows, source, like, spare)])
+    down = 0 if spare == ZONE else spare
+    warned += warn([*oversized(rows), *unfilled(rows, source, like), *unsustainable(rows, source, like, down)])
     if any("nor does" in (row["note"] or "") for row in rows):
         notes.append("Where no fleet passes, not every large size was tried; --every-size tries them all.")
     if spare and like.needs_events:

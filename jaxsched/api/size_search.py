@@ -6,23 +6,52 @@ the search runs every size in turn.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
+from typing import Final, Literal
+
+import numpy as np
 
 from jaxsched.api.judge import Judge
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.operations import Outage
 from jaxsched.report.results import Row
 
 MOST_HEADROOM, HEADROOM_STEPS = 16, 7
+ZONE: Final = "zone"
+Spare = int | Literal["zone"]  # how many machines may be down, or that any one zone may be
 
 
-def outages(fleet: Fleet, spare: int) -> Iterator[Fleet]:
-    """What is left of `fleet` after each way to lose up to `spare` machines, with the largest losses first."""
-    for down in range(spare, -1, -1):
+def _without_zone(fleet: Fleet, zone: int) -> Fleet:
+    """The machines of the other zones. The fleet's own outages still come, but for those of the missing zone."""
+    group_of = np.repeat(range(len(fleet.groups)), [group.count for group in fleet.groups])
+    left = np.bincount(group_of[np.arange(fleet.machines) % fleet.zones != zone], minlength=len(fleet.groups))
+    others = replace(fleet, outages=[one for one in fleet.outages if one.zone != zone]).with_counts(left.tolist())
+
+    def renumbered(outage: Outage) -> Outage:
+        if outage.zone is None:
+            return outage
+        if fleet.zones == 2:
+            return replace(outage, zone=None, count=others.machines)
+        return replace(outage, zone=outage.zone - (outage.zone > zone))
+
+    return replace(others, zones=fleet.zones - 1, outages=[*map(renumbered, others.outages)])
+
+
+def remnants(fleet: Fleet, spare: Spare) -> Iterator[Fleet]:
+    """What is left of `fleet` after each way to lose a zone or up to `spare` machines, largest losses first."""
+    if spare == ZONE:
+        yield from (_without_zone(fleet, zone) for zone in range(min(fleet.zones, fleet.machines)))
+    for down in range(0 if spare == ZONE else spare, -1, -1):
         for lost in combinations_with_replacement(range(len(fleet.groups)), down):
             left = [group.count - lost.count(index) for index, group in enumerate(fleet.groups)]
             if min(left) >= 0:
                 yield fleet.with_counts(left)
+
+
+def with_spares(working: int, like: Fleet, spare: Spare) -> int:
+    """The fewest machines of which this many are left after any loss."""
+    return math.ceil(working * like.zones / (like.zones - 1)) if spare == ZONE else working + spare
 
 
 def headroom(passes_at: Callable[[float], bool]) -> float:
@@ -42,11 +71,16 @@ class Search:
 
     judge: Judge
     like: Fleet
-    spare: int
+    spare: Spare
     tried: dict[int, bool] = field(default_factory=dict)  # whether each size passed
 
+    @property
+    def least(self) -> int:
+        """The smallest size of which any machine is always left."""
+        return with_spares(1, self.like, self.spare)
+
     def _first_failure(self, machines: int, load: float = 1.0) -> Fleet | None:
-        fleets = outages(self.like.resized(machines), self.spare)
+        fleets = remnants(self.like.resized(machines), self.spare)
         return next((fleet for fleet in fleets if not self.judge.passes(fleet, load)), None)
 
     def passes(self, machines: int) -> bool:
@@ -60,9 +94,9 @@ class Search:
     def figures(self, machines: int) -> Row:
         """The result at this size: of an outage that fails or, if none does, of the worst one with `spare` down."""
         if self.passes(machines):
-            fleets = [
-                f for f in outages(self.like.resized(machines), self.spare) if f.machines == machines - self.spare
-            ]
+            fleets = [*remnants(self.like.resized(machines), self.spare)]
+            most_left = machines - (1 if self.spare == ZONE else self.spare)
+            fleets = [fleet for fleet in fleets if fleet.machines <= most_left]
         else:
             fleets = [self._first_failure(machines) or self.like]
         sign = -1 if self.judge.slos[0].measure == "success" else 1
@@ -86,7 +120,7 @@ class Search:
         if answer:
             step = math.ceil(answer / 25)
             near = range(answer - 4 * step, min(answer + 2 * step, most) + 1, step)
-            whole = {size: self.figures(size) for size in {*near, answer - 1} if size > self.spare}
+            whole = {size: self.figures(size) for size in {*near, answer - 1} if size >= self.least}
         else:
             whole = {}
         return [whole.get(size, {"machines": size, "passes": passed}) for size, passed in sorted(self.tried.items())]

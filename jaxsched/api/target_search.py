@@ -2,6 +2,8 @@
 
 A higher target does not always fail sooner or cost less, because the autoscaler's steps meet the bursts differently.
 So the search does not bisect: it runs the targets from the highest down.
+
+A real autoscaler measures utilization a little wrongly, so a target passes only if it also does when read too low.
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,6 +14,7 @@ from jaxsched.report.results import Row, expense
 
 TARGETS = tuple(percent / 100 for percent in range(100, 0, -5))
 DEARER = 1.25  # the search ends at a target that costs this many times the cheapest one that passed
+MISREADING = 1.02  # reading utilization 2% too low has the effect of a target this many times as high
 SHOWN_ABOVE = 3  # targets above the answer that are run to the end for the report
 
 
@@ -28,12 +31,19 @@ class TargetSearch:
     fleet: Fleet
     tried: dict[float, bool] = field(default_factory=dict)  # whether each target passed, from the highest down
 
+    def passes(self, target: float) -> bool:
+        """Whether the SLOs hold even on low readings, and full machines are then still enough to add another."""
+        assert self.fleet.autoscale
+        if target * MISREADING * (1 + self.fleet.autoscale.tolerance) >= 1:
+            return False
+        return all(self.judge.passes(with_target(self.fleet, one)) for one in (target, target * MISREADING))
+
     def cheapest(self, every_target: bool) -> float | None:
         """The target that passes at the least cost, and of several such the lowest."""
         assert self.fleet.autoscale and self.fleet.autoscale.target
         best: tuple[tuple[float, float], float] | None = None
         for target in sorted({*TARGETS, self.fleet.autoscale.target}, reverse=True):
-            self.tried[target] = self.judge.passes(with_target(self.fleet, target))
+            self.tried[target] = self.passes(target)
             if self.tried[target]:
                 spent = expense(self.figures(target))
                 best = min(best or (spent, target), (spent, target))
@@ -43,7 +53,7 @@ class TargetSearch:
 
     def figures(self, target: float) -> Row:
         found = self.judge.run(with_target(self.fleet, target), to_the_end=True)
-        return {"target": target, "passes": False} | (found or {})
+        return {"target": target, **(found or {}), "passes": self.passes(target)}
 
     def above(self, target: float) -> list[float]:
         """The higher targets that were tried, nearest first."""

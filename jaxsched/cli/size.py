@@ -7,7 +7,16 @@ import typer
 
 from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, show
 from jaxsched.cli.compare import COMPARISON_TABLES
-from jaxsched.cli.workload import Out, Policies, RandomTies, Streams, WorkloadFlags, option, with_workload_flags
+from jaxsched.cli.workload import (
+    Out,
+    Policies,
+    RandomTies,
+    Streams,
+    WorkloadFlags,
+    option,
+    parse_value,
+    with_workload_flags,
+)
 from jaxsched.dispatch.model.slo import parse_slos
 from jaxsched.errors import InputError
 from jaxsched.runtime.files import refuse_inputs, results_folder
@@ -17,10 +26,11 @@ from jaxsched.runtime.files import refuse_inputs, results_folder
 def size(
     flags: WorkloadFlags,
     slo: Annotated[
-        list[str], option("success=0.99, or p99, wait.p99, ttft.p99 or tpot.p99=SECONDS. All must hold.", "SLO")
+        list[str],
+        option("success=0.99; p99, wait.p99, ttft.p99 or tpot.p99=SECONDS; energy=2kWh. All must hold.", "SLO"),
     ],
     policy: Policies = None,
-    spare: Annotated[int, option("The SLOs must hold with any K machines down.", "K")] = 0,
+    spare: Annotated[str, option("The SLOs must hold with any K machines down, or any zone.", "K|zone")] = "0",
     max_machines: Annotated[int, option("Give up past this size. Default: 1024.", "N")] = 1024,
     every_size: Annotated[
         bool, typer.Option("--every-size", help="Try every large size, and every autoscaling target.")
@@ -49,7 +59,7 @@ def size(
                 policy or None,
                 source,
                 fleet,
-                spare=spare,
+                spare=parse_value(spare),
                 max_machines=max_machines,
                 every_size=every_size,
                 streams=streams,

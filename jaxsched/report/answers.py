@@ -17,6 +17,7 @@ from jaxsched.report.words import (
     period_words,
     round_percent,
     slo_words,
+    spare_words,
     values_words,
 )
 
@@ -111,7 +112,7 @@ def _slos(sizing: SizingData, row: Row, for_page: bool) -> str:
     """What the fleet of this row was asked to do. A page spells out the SLOs, and a terminal gives them as typed."""
     jobs, spare = "completed jobs" if row["machines"] and lost_share(row) else "jobs", sizing.settings["spare"]
     slos = listed([slo_words(slo, jobs) if for_page else str(slo) for slo in sizing.slos])
-    slos += f" with {counted(spare, 'machine')} down" if spare else ""
+    slos += f" with {spare_words(spare)} down" if spare else ""
     fleet = sizing.settings["fleet"]
     return slos + ", outages included" * ("outages" in fleet or any("mtbf" in group for group in fleet["groups"]))
 
@@ -126,13 +127,6 @@ def _scaled_words(row: Row) -> str:
     return f"The schedule with up to {counted(row['machines'], 'machine')} under {row['policy']}"
 
 
-def _if_it_only_shrinks(sizing: SizingData, row: Row) -> list[str]:
-    """A caution for a target that is within its tolerance of 100%."""
-    if not row["target"] or row["target"] * (1 + sizing.settings["fleet"]["autoscale"]["tolerance"]) < 1:
-        return []
-    return ["At that target the load can never add a machine, so it suits only traffic that does not rise."]
-
-
 def _autoscaled_answer(sizing: SizingData, row: Row, for_page: bool) -> list[str]:
     """For a sizing whose answer is this `autoscaled` row."""
     fixed, slos = sizing.recommended(), _slos(sizing, row, for_page)
@@ -145,9 +139,8 @@ def _autoscaled_answer(sizing: SizingData, row: Row, for_page: bool) -> list[str
         f"The smallest fixed fleet, {counted(fixed['machines'], 'machine')} under {fixed['policy']}, uses "
         f"{_spending(fixed, sizing)}" + (f", so autoscaling saves {percent(1 - own / other)}." if own < other else ".")
     )
-    sentences += _if_it_only_shrinks(sizing, row)
     if (above := row.get("one_above")) and not above["passes"]:
-        sentences.append(f"A target of {round_percent(above['target'])} already fails, so this one has little margin.")
+        sentences.append(f"A target of {round_percent(above['target'])} fails, or would on slightly low readings.")
     if row["sees"] and not row["real_balancer"]:
         sentences.append("This policy must know each job's length in advance, which a real balancer does not.")
     return sentences
@@ -164,7 +157,6 @@ def sizing_answer(sizing: SizingData, *, for_page: bool = False) -> list[str]:
                 f"{_scaled_words(scaled)} also passes, and uses {_spending(scaled, sizing)}; "
                 f"the fixed fleet uses {_spending(chosen, sizing)}."
             )
-            sentences += _if_it_only_shrinks(sizing, scaled)
         else:
             sentences.append(f"With autoscaling, {sizing.cheapest_first()[0]['note']}.")
     return sentences

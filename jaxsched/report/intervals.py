@@ -7,6 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+# Fitted to single-server queues with three laws of lengths. eval/quality/intervals.py checks them on other logs.
+TAIL_WIDENING = {"mean": 0.15, "p95": 0.3, "p99": 1.0}
+NARROW = 0.2  # of the estimate
+
 
 class Variance(NamedTuple):
     """What one source of chance adds to an estimate's variance, and the degrees of freedom with which that is known."""
@@ -45,11 +49,15 @@ def half_width(samples: ArrayLike) -> float:
     return combined_half_width(of_mean(samples))
 
 
-def skew_factor(half: float, estimate: float) -> float:
-    """How much to widen the interval of a positive `estimate`, to reach as far up as one made for its reciprocal.
+def skew_factor(half: float, estimate: float, figure: str) -> float:
+    """How much to widen a resampled interval of a positive `estimate`, so that it holds the truth 95% of the time.
 
     A log that happens to lack a long queue gives a low estimate and a low variance together, so a plain interval
-    falls short too often. A queue's standard error grows as the square of its mean, which is the dependence that the
-    reciprocal removes. The factor stops growing at 2.
+    falls short too often. A queue's standard error grows as the square of its mean, so the interval is first made to
+    reach as far up as one for the reciprocal, by a factor of at most 2. A figure of the tail rests on the few longest
+    queues, and no copy has longer ones than the log. It is widened further, by less as its interval gets narrow.
     """
-    return 1 / (1 - min(half / estimate, 0.5)) if half > 0 and estimate > 0 else 1.0
+    if not (half > 0 and estimate > 0):
+        return 1.0
+    tail = TAIL_WIDENING.get(figure.partition("_")[0], 0) * min(half / estimate / NARROW, 1)
+    return (1 + tail) / (1 - min(half / estimate, 0.5))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from jaxsched.errors import counted
 from jaxsched.report import fleet_plots, plots, tables
 from jaxsched.report.answers import comparison_answer, sizing_answer, sweep_answer, worst_period
 from jaxsched.report.fleet_words import fleet_facts
@@ -14,7 +13,7 @@ from jaxsched.report.grids import Grid
 from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, has_intervals
 from jaxsched.report.sizing_tables import sizing_grids
 from jaxsched.report.summary import best_first
-from jaxsched.report.words import listed, workload_words
+from jaxsched.report.words import listed, spare_words, workload_words
 
 MOST_LINES = 5  # in a picture
 HOW_IT_PICKS = {
@@ -132,7 +131,7 @@ def of_sizing(sizing: SizingData, tried: Mapping[str, pd.DataFrame], comparison:
     notes = [*page.notes, *sizing.all_notes()]
     if spare := sizing.settings["spare"]:
         notes.append(
-            f"The first table and picture are for the worst way to lose {counted(spare, 'machine')}. "
+            f"The first table and picture are for the worst way to lose {spare_words(spare)}. "
             "The rest of this page shows the whole fleet."
         )
     return page._replace(facts=facts, notes=notes, sections=[*first, *page.sections], settings=sizing.settings)

@@ -134,13 +134,15 @@ def slo_panel(axes: Axes, tried: pd.DataFrame, across: str, slo: Slo, policies: 
     for policy, style in line_styles(policies).items():
         if len(own := tried[tried["policy"] == policy]):
             axes.plot(own[across], own[str(slo)], marker="o", markersize=4, **style)
-    axes.axhline(slo.share if slo.measure == "success" else slo.seconds, color=GREY, linestyle="--", linewidth=1)
+    axes.axhline(slo.share if slo.measure == "success" else slo.limit, color=GREY, linestyle="--", linewidth=1)
     if slo.measure == "success":
         share_axis(axes.yaxis, slo_heading(slo))
+    elif not slo.is_of_time:
+        axes.set_ylabel(slo_heading(slo))
     else:
-        if 0 < 3 * slo.seconds < tried[str(slo)].max():
-            axes.set_ylim(0, 3 * slo.seconds)  # an overloaded fleet's times would flatten all the others
-        time_axis(axes.yaxis, slo_heading(slo), [slo.seconds or tried[str(slo)].max()])
+        if 0 < 3 * slo.limit < tried[str(slo)].max():
+            axes.set_ylim(0, 3 * slo.limit)  # an overloaded fleet's times would flatten all the others
+        time_axis(axes.yaxis, slo_heading(slo), [slo.limit or tried[str(slo)].max()])
 
 
 def sizes(tried: pd.DataFrame, slos: Sequence[Slo], policies: Sequence[str]) -> Figure:

@@ -36,7 +36,7 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) ->
         if not resampled:
             return 1.0
         estimate = min(row[name], 1 - row[name]) if name == "success_rate" else row[name]
-        return skew_factor(combined_half_width(between_jobs(spread[row["policy"]].samples[name])), estimate)
+        return skew_factor(combined_half_width(between_jobs(spread[row["policy"]].samples[name])), estimate, name)
 
     def interval(name: str, row: Row) -> float:
         sources = between_jobs(spread[row["policy"]].samples[name]) + _between_seeds(name, row, {})

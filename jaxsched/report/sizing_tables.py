@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxsched.dispatch.model.slo import Slo
-from jaxsched.errors import counted, printable
+from jaxsched.errors import printable
 from jaxsched.report.answers import lost_share, sizing_answer
 from jaxsched.report.grids import (
     HEADINGS,
@@ -17,7 +17,7 @@ from jaxsched.report.grids import (
     text_column,
 )
 from jaxsched.report.results import Row, SizingData
-from jaxsched.report.words import percent, round_percent
+from jaxsched.report.words import percent, round_percent, spare_words
 
 TIMED = {"response": "answered", "wait": "start", "ttft": "of first tokens", "tpot": "get each token"}
 
@@ -26,6 +26,8 @@ def slo_heading(slo: Slo) -> str:
     """A page's name for the figure that an SLO limits."""
     if slo.measure == "success":
         return HEADINGS["success_rate"][1]
+    if not slo.is_of_time:
+        return f"Energy ({slo.unit})"
     return f"{100 * slo.share:.12g}% {TIMED[slo.measure]} within"
 
 
@@ -39,15 +41,15 @@ def _slo_columns(rows: Sequence[Row], slo: Slo, for_page: bool, by_target: bool)
     key, cheaper = ("one_above", "at the next higher target") if by_target else ("one_below", "with one machine fewer")
 
     def value(figures: Row | None) -> str:
-        name = "success_rate" if slo.measure == "success" else "time"
+        name = "success_rate" if slo.measure == "success" else "time" if slo.is_of_time else "energy_kwh"
         found = figures["slo_values"][str(slo)] if figures else None
-        return figure(name, found, unit_of=slo.seconds if for_page else None)
+        return figure(name, found, unit_of=slo.limit if for_page else None)
 
     def value_if_cheaper(row: Row) -> str:
         lost = lost_share(row[key]) if row[key] else 0
         return value(row[key]) + (f" ({percent(lost)} lost)" if lost else "")
 
-    heading = slo_heading(slo) if for_page else slo.name + ("" if slo.measure == "success" else " (s)")
+    heading = slo_heading(slo) if for_page else slo.name + (slo.unit and f" ({slo.unit})")
     cheaper = cheaper if for_page else f"{slo.name} {cheaper}"
     return [_answered(heading, rows, value), _answered(cheaper, rows, value_if_cheaper)]
 
@@ -75,7 +77,7 @@ def _fixed_grid(sizing: SizingData, for_page: bool) -> Grid:
         columns.append(_answered("price", rows, lambda row: f"{row['price']:,.10g}"))
     columns += _outcome_columns(sizing, rows, for_page)
     columns.append(_answered("room for more load", rows, lambda row: f"+{math.floor(100 * row['headroom']):,}%"))
-    down = f"; figures are with {counted(spare, 'machine')} down" if spare else ""
+    down = f"; figures are with {spare_words(spare)} down" if spare else ""
     title = f"The smallest {'fixed ' * ('autoscale' in fleet)}fleet for each policy{down}"
     return Grid(title, columns + _last_columns(rows, for_page))
 

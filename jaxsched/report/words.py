@@ -62,13 +62,19 @@ def slo_words(slo: Slo, jobs: str = "jobs") -> str:
     share = "all" if slo.share == 1 else f"{100 * slo.share:.12g}% of"
     if slo.measure == "success":
         return f"finish {share} jobs by their deadline"
-    exact = slo.seconds / time_unit(slo.seconds)[1]
-    limit = duration(slo.seconds, 9) if round(exact, 2) == exact else f"{slo.seconds:,.12g} s"
+    if not slo.is_of_time:
+        return f"use at most {slo.limit:,.12g} {slo.unit}" + " for a job" * (slo.measure == "job_energy")
+    exact = slo.limit / time_unit(slo.limit)[1]
+    limit = duration(slo.limit, 9) if round(exact, 2) == exact else f"{slo.limit:,.12g} s"
     if slo.measure in TOKEN_TIMES:
         what = "a first token within {}" if slo.measure == "ttft" else "a further token every {} on average"
         return f"give {share} {jobs} {what.format(limit)}"
     verb = "start" if slo.measure == "wait" else "answer"
-    return f"{verb} {share} {jobs} " + (f"within {limit}" if slo.seconds else "at once")
+    return f"{verb} {share} {jobs} " + (f"within {limit}" if slo.limit else "at once")
+
+
+def spare_words(spare: int | str) -> str:
+    return counted(spare, "machine") if isinstance(spare, int) else "a zone"
 
 
 def machines_words(fleet: Mapping[str, Any]) -> str:

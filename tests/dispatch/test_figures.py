@@ -53,9 +53,9 @@ def test_resampled_intervals_cover_the_formulas_of_an_m_m_1_queue():
     for _ in range(300):
         trace = js.Trace.of(rng.exponential(1 / 0.8, 5000).cumsum(), rng.exponential(1, 5000), deadline=10)
         row = js.compare("round-robin", trace, js.Fleet.of(1), resamples=16, breakdown=False).rows[0]
-        truths = {"mean_response": 5, "success_rate": 1 - np.exp(-2)}
+        truths = {"mean_response": 5, "success_rate": 1 - np.exp(-2), "p99_response": 5 * np.log(100)}
         covered.append([abs(row[name] - truth) <= row[f"{name}_ci"] for name, truth in truths.items()])
-    assert (np.mean(covered, axis=0) > 0.92).all()  # 95%, less two standard errors of 300 traces
+    assert (np.mean(covered, axis=0) >= 0.93).all()
 
 
 def alike_runs(rng, runs, seeds, streams, between_seeds):

@@ -67,7 +67,8 @@ def test_the_cheapest_target_and_the_smallest_fixed_fleet_equal_a_scan_and_the_p
     trace, slos = daily(), ["p95=40"]
     result = js.size(slos, POLICY, trace, scaled())
     (row,) = result.rows
-    passing = [target / 20 for target in range(1, 21) if holds(slos, POLICY, trace, scaled(target / 20))]
+    targets = [step / 20 for step in range(1, 18)]  # at 90% and above, a full machine that reads 99% adds no other
+    passing = [one for one in targets if all(holds(slos, POLICY, trace, scaled(one * low)) for low in (1, 1.02))]
     costs = {target: js.compare(POLICY, trace, scaled(target)).rows[0]["cost"] for target in passing}
     assert row["autoscaled"]["target"] == min(costs, key=costs.get) < 1
     assert row["autoscaled"]["cost"] == pytest.approx(min(costs.values()))
@@ -256,11 +257,11 @@ def test_a_fleet_that_is_down_for_good_is_paid_for_draws_nothing_and_has_no_best
         assert (row["machine_hours"], row["cost"]) == pytest.approx((1, 2))
 
 
-def test_size_says_when_the_cheapest_target_can_never_add_a_machine():
-    steady, fleet = js.Trace.of(np.arange(900) * 4, np.full(900, 19)), scaled()
-    result = js.size("p90=200", POLICY, steady, replace(fleet, autoscale=replace(fleet.autoscale, initial=12)))
-    assert result.rows[0]["autoscaled"]["target"] > 0.9
-    assert "can never add a machine" in str(result)
+def test_size_names_no_target_at_which_full_machines_might_add_no_other():
+    steady, fleet = js.Trace.of(np.arange(900) * 4, np.full(900, 19)), scaled(0.9)
+    fleet = replace(fleet, autoscale=replace(fleet.autoscale, initial=12))
+    assert holds(["p90=200"], POLICY, steady, fleet)
+    assert js.size("p90=200", POLICY, steady, fleet).rows[0]["autoscaled"]["target"] <= 0.85
 
 
 def test_evenly_spaced_jobs_offer_their_steady_load():

@@ -89,6 +89,34 @@ def test_spares_cover_every_way_to_lose_machines():
     assert js.size("p99=1", "earliest", FOUR_AT_ONCE, spare=3).rows[0]["machines"] == 7
 
 
+@pytest.mark.parametrize(("zones", "machines"), [(2, 8), (3, 6), (5, 5)])
+def test_a_spare_zone_leaves_enough_machines_whichever_zone_is_lost(zones, machines):
+    (row,) = js.size("p99=1", "earliest", FOUR_AT_ONCE, js.Fleet([js.Group(1)], zones=zones), spare="zone").rows
+    assert (row["machines"], row["working_fleet"]) == (machines, "4")
+
+
+def test_a_spare_zone_may_hold_the_fast_machine(cli, tmp_path):
+    """Only a fast machine is in time, and the second of those is the fourth machine."""
+    (log := tmp_path / "log.csv").write_text("arrival,length\n0,2\n")
+    js.write_fleet(js.Fleet([js.Group(1), js.Group(1, speed=2)], zones=3), fleet := tmp_path / "fleet.toml")
+    flags = "size", log, "--slo=p99=1", "--policy=earliest-finish", "--spare=zone"
+    assert cli(*flags, "--fleet", fleet).out.startswith("4 machines under earliest-finish")
+    assert "zones = 3" in cli(*flags).refusal
+
+
+def test_a_limit_on_energy_is_for_the_run_or_for_a_job(tmp_path):
+    """Four machines at 900 W for a second use 3,600 J, which is 0.001 kWh."""
+    like = js.Fleet([js.Group(1, idle_watts=100, busy_watts=900)])
+
+    def sized(limit):
+        return js.size(["p99=1", f"energy={limit}"], "earliest", FOUR_AT_ONCE, like, max_machines=6)
+
+    limits = "0.0011kWh", "0.0009", "901J", "899J"
+    assert [sized(limit).rows[0]["machines"] for limit in limits] == [4, None, 4, None]
+    sized("901J").save(tmp_path)
+    assert "use at most 901 J for a job" in (tmp_path / "report.html").read_text()
+
+
 @pytest.mark.slow
 def test_the_example_in_the_manual(capsys):
     page = (Path(__file__).parents[2] / "docs/sizing.md").read_text()

@@ -74,7 +74,7 @@ def _llm_bound(source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfi
     for chunk in _chunks(source, config):
         alone = np.min([_time_alone(slo.measure, chunk, group) for group in like.groups if group.count], axis=0)
         has_time = np.isfinite(alone) & ((chunk.outputs > 1) | (slo.measure != "tpot"))
-        limit = chunk.deadline if slo.measure == "success" else slo.seconds
+        limit = chunk.deadline if slo.measure == "success" else slo.limit
         jobs, fitting, measured = jobs + alone.size, fitting + np.isfinite(alone).sum(), measured + has_time.sum()
         short += int(np.count_nonzero(has_time & (alone <= limit * MARGIN)))
     # Losing the longest requests, as far as the SLO allows, leaves the fewest that must be in time.
@@ -100,7 +100,7 @@ def size_bound(source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfi
     streams = 1 if isinstance(source, Trace) else config.streams
     short, work, span, longest_limit = 0, np.zeros(len(caps)), 0.0, 0.0
     for chunk in _chunks(source, config):
-        limit = chunk.deadline if slo.measure == "success" else slo.seconds
+        limit = chunk.deadline if slo.measure == "success" else slo.limit
         short += int(np.count_nonzero(chunk.length * least_pace[chunk.type] <= limit * MARGIN))
         needs = chunk.length * least_slowdown[chunk.type]
         work += [np.minimum(needs, cap).sum() for cap in caps]
