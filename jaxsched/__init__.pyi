@@ -4,6 +4,7 @@ from .api.calibrate import calibrate as calibrate
 from .api.compare import compare as compare
 from .api.export import export_onnx as export_onnx
 from .api.policies import POLICIES as POLICIES
+from .api.replay import replay_log as replay_log
 from .api.selectors import compare_selectors as compare_selectors
 from .api.selectors import cross_validate_selector as cross_validate_selector
 from .api.selectors import read_examples as read_examples

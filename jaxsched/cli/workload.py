@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,7 +39,7 @@ GENERATED_ONLY = (
     "prefix_tokens",
 )
 TRACE_ONLY = ("column", "time_unit", "date_format", "window", "where", "no_header", "format", "pattern", "block_tokens")
-ROLES = "arrival, length, type, deadline, start, end, input_tokens, output_tokens, hash_ids or first_token"
+ROLES = "arrival, length, response, server, type, deadline, start, end, input_tokens, output_tokens and so on"
 
 
 def option(text: str, metavar: str | None = None) -> Any:
@@ -54,7 +55,7 @@ Out = Annotated[Path | None, option("Write CSV tables, settings, plots and an HT
 Where = Annotated[list[str] | None, option("Keep only these rows, or with != the others; may repeat.", "COLUMN=VALUE")]
 NoHeader = Annotated[bool, typer.Option("--no-header", help="The first row is data; --column counts from 1.")]
 FormatName = Annotated[
-    str | None, option("Instead of the ending: csv, json, parquet, xlsx, swf, sacct, nginx, haproxy, spaces.", "NAME")
+    str | None, option("csv, json, parquet, xlsx, swf, sacct, nginx, haproxy, envoy, traefik, junit or spaces.", "NAME")
 ]
 Pattern = Annotated[str | None, option("Read each line by this; its named groups are the columns.", "REGEX")]
 
@@ -67,7 +68,7 @@ def pairs(flag: str, items: list[str], form: str) -> dict[str, str]:
         if not name or not value:
             raise InputError(f"{flag} {item!r} is not of the form {form}")
         if found.get(name, value) != value:
-            note(f"warning: {flag} gives {name} as {found[name]} and {value}; only {value} is used")
+            raise InputError(f"{flag} gives {name} as {found[name]} and as {value}; pass one")
         found[name] = value
     return found
 
@@ -90,10 +91,11 @@ def parse_value(text: str) -> Any:
 @dataclass(frozen=True)
 class WorkloadFlags:
     trace: Annotated[
-        Path | None, typer.Argument(help="A log: a table, JSON, SWF, sacct, nginx or HAProxy. Else jobs are generated.")
+        Path | None, typer.Argument(help="A log: a table, spans, SWF, sacct or a proxy's. Else jobs are generated.")
     ] = None
     fleet: Annotated[
-        str | None, option("8, io=5,compute=5 (the default) or FILE.toml. With a trace: machines for 70% load.", "SPEC")
+        str | None,
+        option("8, io=5,compute=5 (the default) or FILE.toml. With a trace: its servers, or 70% load.", "SPEC"),
     ] = None
     machines: Annotated[int | None, option("Resize the fleet to this many machines, in proportion.", "N")] = None
     slots: Annotated[int | None, option("Jobs that each machine runs at once.", "N")] = None
@@ -136,6 +138,9 @@ class WorkloadFlags:
     time_unit: Annotated[str | None, option("Trace: of numeric arrivals.", "s|ms|us|ns|days")] = None
     date_format: Annotated[str | None, option("Trace: a strptime format, for ambiguous dates.", "FORMAT")] = None
     window: Annotated[str | None, option("Trace: only these seconds after the first arrival.", "START:END")] = None
+    served_by: Annotated[
+        str | None, option("Trace: the fleet that gave its response times, or none if they are pure work.", "SPEC")
+    ] = None
     where: Where = None
     no_header: NoHeader = False
     format: FormatName = None
@@ -150,7 +155,7 @@ class WorkloadFlags:
         from jaxsched.dispatch.model.checks import check_number
         from jaxsched.dispatch.workloads.generated import Workload
 
-        self._refuse(TRACE_ONLY, "needs a trace")
+        self._refuse((*TRACE_ONLY, "served_by"), "needs a trace")
         check_number("--speed", self.speed, 1e-12, 1e18)
         check_number("--load-scale", self.load_scale, 1e-6, 1e6)
         given = {name: value for name in (*GENERATED_ONLY, "deadline") if (value := getattr(self, name)) is not None}
@@ -169,14 +174,17 @@ class WorkloadFlags:
         given["mean_length"] = given.get("mean_length", Workload.mean_length) / self.speed
         return Workload(**given).scaled(self.load_scale)
 
-    def _read(self, path: Path) -> "Trace":
+    @cached_property
+    def _log(self) -> "Trace":
         """Read the trace and say what it holds, ahead of any warnings about it."""
+        from jaxsched.api.replay import replay_log
         from jaxsched.formats.traces import describe_trace, read_trace
         from jaxsched.runtime import hosts
 
+        assert self.trace is not None
         with warnings.catch_warnings(record=True) as cautions:
             trace = read_trace(
-                path,
+                self.trace,
                 pairs("--column", self.column or [], "ROLE=NAME"),
                 time_unit=self.time_unit,
                 date_format=self.date_format,
@@ -187,18 +195,19 @@ class WorkloadFlags:
                 format=self.format,
                 pattern=self.pattern,
                 block_tokens=self.block_tokens,
+                served_by=self.served_by,
             )
         if hosts.leads():
             note(describe_trace(trace))
         for caution in cautions:
             warnings.warn(caution.message, stacklevel=2)
-        return trace
+        return replay_log(trace) if trace.served_by else trace
 
     def source(self) -> "Workload | Trace":
         if self.trace is None:
             return self._generated()
         self._refuse(GENERATED_ONLY, "is for generated jobs; for a trace see --load-scale, --window and --speed")
-        trace = self._read(self.trace)
+        trace = self._log
         if self.window is not None:
             if self.window.count(":") != 1:
                 raise InputError(f"--window {self.window!r} is not START:END in seconds, such as 3600:7200 or :600")
@@ -208,12 +217,14 @@ class WorkloadFlags:
         return trace.scaled(self.load_scale)
 
     def given_fleet(self) -> "Fleet":
-        """The fleet that the flags describe: one machine, if its size is left to a trace."""
+        """The fleet that the flags describe. For a trace it defaults to the one that served it, or to one machine."""
         from jaxsched.dispatch.model.fleet import Fleet
         from jaxsched.formats.fleets import read_fleet
 
-        default = Fleet.of(io=5, compute=5) if self.trace is None else Fleet.of(1)
-        fleet = default if self.fleet is None else read_fleet(self.fleet)
+        if self.fleet is not None:
+            fleet = read_fleet(self.fleet)
+        else:
+            fleet = Fleet.of(io=5, compute=5) if self.trace is None else self._log.served_by or Fleet.of(1)
         if self.slots is not None:
             fleet = replace(fleet, groups=[replace(group, slots=self.slots) for group in fleet.groups])
         limits = {name: value for name in ("queue_limit", "timeout") if (value := getattr(self, name)) is not None}
@@ -225,7 +236,7 @@ class WorkloadFlags:
         from jaxsched.dispatch.workloads.trace import Trace
 
         fleet, source = self.given_fleet(), self.source()
-        if isinstance(source, Trace) and self.fleet is None and self.machines is None:
+        if isinstance(source, Trace) and self.fleet is None and self.machines is None and not source.served_by:
             return sized_for(source, fleet)
         return source, fleet
 

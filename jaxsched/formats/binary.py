@@ -44,7 +44,7 @@ def read_parquet(request: Request) -> Iterator[Table]:
             unread = [_is_nested(kind) if request.only_known else kind.num_fields for kind in schema.types]
             wanted = [i for i, field in enumerate(schema) if request.wants(field.name) and not unread[i]]
             for field in schema:
-                if _is_nested(field.type) and request.only_known and request.wants(field.name):
+                if _is_nested(field.type) and request.only_known and name_key(field.name) in request.known:
                     raise InputError(f"{path}: the column {field.name} holds {field.type}, not one value for each row")
             for batch in file.iter_batches(columns=[schema.names[i] for i in wanted]):
                 cells = {i: _cells(batch[schema.names[i]]) for i in wanted}
@@ -77,7 +77,7 @@ def _sheet_as_csv(request: Request, sheet: Any) -> str:
 
 
 def read_workbook(request: Request) -> Iterator[Table]:
-    """The first visible sheet of those with the most expected column names. A formula gives its saved value."""
+    """The visible sheet with the most expected column names. A formula gives its saved value."""
     with needs_extra("excel"):
         import openpyxl
     path = request.path
@@ -99,5 +99,7 @@ def read_workbook(request: Request) -> Iterator[Table]:
 
     title = max(sheets, key=known_names, default="")
     if others := [other for other in sheets if other != title]:
-        warn(path, f"read the sheet {title!r} and not {listed(others)}; to read another, save it by itself")
+        if alike := [other for other in others if known_names(other) == known_names(title)]:
+            raise InputError(f"{path} has several sheets to read ({listed([title, *alike])}); save one by itself")
+        warn(path, f"read the sheet {title!r} and not {listed(others)}, which have fewer of the expected columns")
     return read_delimited(replace(request, blocks=iter([sheets.get(title, "")])), ",")

@@ -36,19 +36,22 @@ def matches(text: pd.Series, pattern: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Column:
-    """Cells with enough about their origin to name a bad one."""
+    """A column's cells, with their file and row numbers for error messages."""
 
     path: Path
     name: str
     values: pd.Series
     rows: np.ndarray  # each cell's row in the file, from 1
     separator: str = ","  # between the file's cells; semicolons go with decimal commas
+    unit: str | None = None  # of bare numbers, where the format or the column's name gives a unit of time
 
     def fault(self, bad: np.ndarray, why: str) -> InputError:
         """The error for the first cell that `bad` marks."""
         first = int(np.argmax(bad))
         name = f"column {self.name}" if self.name.isdecimal() else self.name
-        return InputError(f"{self.path}, row {self.rows[first]}: {name} {str(self.values.iloc[first])[:60]!r} {why}")
+        if (cell := str(self.values.iloc[first])).endswith("+"):
+            why = "seems cut short, as sacct does in fixed columns; run sacct with -P, or mend the cell"
+        return InputError(f"{self.path}, row {self.rows[first]}: {name} {cell[:60]!r} {why}")
 
     def where(self, keep: np.ndarray) -> "Column":
         return self if keep.all() else replace(self, values=self.values[keep], rows=self.rows[keep])
@@ -100,7 +103,7 @@ class Column:
         raise self.fault(~english, "has a decimal comma, and other rows have a decimal point; use one of them")
 
     def floats(self) -> np.ndarray | None:
-        """The cells as float64 if all are plain numbers or missing, which is quick to find; otherwise None."""
+        """The cells as float64 if all are plain numbers or missing, and otherwise None. This is the fast path."""
         if pd.api.types.is_numeric_dtype(self.values):
             return self.values.to_numpy(np.float64, na_value=np.nan)
         if self.separator != ";":
@@ -130,7 +133,7 @@ class Stacked(Column):
         first, names = columns[0], tuple(column.name for column in columns)
         alike = all(column.values.dtype == first.values.dtype for column in columns)
         values = pd.concat([column.values if alike else column.text() for column in columns], ignore_index=True)
-        return cls(first.path, first.name, values, np.tile(first.rows, len(columns)), first.separator, names)
+        return cls(first.path, first.name, values, np.tile(first.rows, len(columns)), first.separator, None, names)
 
     def fault(self, bad: np.ndarray, why: str) -> InputError:
         name = self.names[int(np.argmax(bad)) * len(self.names) // len(self.values)]

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import MISSING, text_cells
-from jaxsched.formats.opening import BLOCK, MAX_LINE, warn
+from jaxsched.formats.opening import BLOCK, MAX_LINE
 from jaxsched.formats.tables import BLANK, Request, Table, name_key
 
 HEAD_LINES = 100
@@ -22,16 +22,17 @@ MAX_COLUMNS = 110_000
 SEPARATORS = "\t;,|"
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     separator: str
     above: list[list[str]]  # the rows before the header
     header: list[str]
+    below: list[str]  # the row after it
     lines: int  # up to and including the header, whose cells may span several
     usual_width: int
 
 
 def _filled(row: list[str]) -> int:
-    """How many cells a row fills. A comment fills none, and the empty corner above a table's row names counts."""
+    """The number of filled cells, or 0 for a comment. An empty first cell counts, as above a column of row names."""
     if not row or row[0].startswith(("# ", "##")) or (len(row) == 1 and row[0].startswith("#")):
         return 0
     return sum(bool(cell.strip()) for cell in row) + (not row[0].strip() and bool(row[-1].strip()))
@@ -41,8 +42,13 @@ def _has_values(row: Iterable[str]) -> bool:
     return any(re.match(r"\s*([-+]?[.,]?|PT)\d", cell) or cell.strip().lower() in filter(None, MISSING) for cell in row)
 
 
+def _numbers_at(row: list[str]) -> tuple[int, ...]:
+    """The places of a row's numbers, which are the same in most rows of a table."""
+    return tuple(i for i, cell in enumerate(row) if re.fullmatch(r"\s*-?\d+([.,]\d+)?\s*", cell))
+
+
 def _known_names(row: list[str], known: frozenset[str], width: int) -> int:
-    """How many expected names a row has. Data has none, though a task be called "test", and nor has a lone title."""
+    """How many expected column names a row has. A title, or data with a task called "test", counts as having none."""
     keys = {cell: name_key(cell.lstrip("#")) for cell in row if cell.strip()}
     if sum(cell in keys for cell in row) < min(width, 2):
         return 0
@@ -50,8 +56,8 @@ def _known_names(row: list[str], known: frozenset[str], width: int) -> int:
     return 0 if hits and _has_values(cell for cell, key in keys.items() if key not in known) else len(hits)
 
 
-def _layout(lines: list[str], separator: str, known: frozenset[str]) -> tuple[tuple[int, ...], Layout]:
-    """How well `separator` fits the first lines, and the layout that it gives them.
+def _dialect(lines: list[str], separator: str, known: frozenset[str]) -> tuple[tuple[int, ...], Dialect]:
+    """How well `separator` fits the first lines, and the dialect that it gives them.
 
     The header is the row with the most `known` names or, failing that, the first row about as full as the table.
     """
@@ -70,7 +76,7 @@ def _layout(lines: list[str], separator: str, known: frozenset[str]) -> tuple[tu
     split = len(header) > 1
     named = split and not _has_values(header) and len(header) == width
     fit = (max(hits) * split, named, max(hits), split, widths[len(header)] - at, separator == "," and not split)
-    return fit, Layout(separator, list(rows[:at]), header, ends[at], width)
+    return fit, Dialect(separator, list(rows[:at]), header, rows[min(at + 1, len(rows) - 1)], ends[at], width)
 
 
 def _whole_rows(request: Request, blocks: Iterable[str], separator: str, width: int) -> Iterator[tuple[str, int]]:
@@ -86,7 +92,7 @@ def _whole_rows(request: Request, blocks: Iterable[str], separator: str, width: 
     plain_rows = re.compile(rf"(?:(?!{comment.pattern})(?:{one_line})*+\n)*+")
     long_row = re.compile(rf'(?:{one_line}|"(?:[^"]++|"")*+"(?= *[{mark}\n]))*+\n')
     stray = re.compile(rf'(?<![^{mark}])(?:{quoted}|("[^{mark}\n]*))')
-    text, warned = "", False
+    text = ""
     for block in chain(blocks, [None]):
         text, at, parts, comments = text + (block or ""), 0, [], 0
         if '"' not in text and "#" not in text:
@@ -100,12 +106,13 @@ def _whole_rows(request: Request, blocks: Iterable[str], separator: str, width: 
                 found = long_row.match(text, at)
                 if not found and block is not None and len(text) - at < MAX_LINE:
                     break  # The next block may close the quote.
-                like_rows = found and all(line.count(separator) == width - 1 for line in found[0].splitlines())
+                lines = [line.split(separator) for line in found[0].splitlines()] if found else []
+                like_rows = all(len(cells) == width for cells in lines)
                 if found and not (like_rows and separator in "\t|"):
                     part, at = found[0], found.end()
-                    if like_rows and not warned:
-                        warned = True
-                        warn(request.path, f"quotes join lines into the one row {part[:80]!r}; if wrongly, remove them")
+                    if like_rows and _numbers_at(lines[0]) and len(set(map(_numbers_at, lines))) == 1:
+                        why = "each of which looks like a row; remove the quotes, or the line breaks inside them"
+                        raise InputError(f"{request.path}: quotes join the lines {part[:80]!r}, {why}")
                 else:
                     line = text[at : (at := text.index("\n", at) + 1)]
                     part = stray.sub(
@@ -118,10 +125,10 @@ def _whole_rows(request: Request, blocks: Iterable[str], separator: str, width: 
 
 
 def _parse(
-    request: Request, text: bytes, layout: Layout, wanted: Iterable[int], first: int
+    request: Request, text: bytes, dialect: Dialect, wanted: Iterable[int], first: int
 ) -> tuple[list[pa.ChunkedArray], np.ndarray, int]:
     """The wanted columns of a block whose first row has the number `first`, their rows' numbers, and the next one."""
-    labels = [str(i) for i in range(len(layout.header))]
+    labels = [str(i) for i in range(len(dialect.header))]
     dropped: list[int] = []
     ragged: list[str] = []
 
@@ -142,7 +149,7 @@ def _parse(
                 use_threads=threads, block_size=BLOCK // 3 if threads else len(text) + 1, column_names=labels
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.separator,
+                delimiter=dialect.separator,
                 newlines_in_values=b'"' in text,
                 ignore_empty_lines=False,
                 invalid_row_handler=None if threads else on_uneven_row,
@@ -179,43 +186,43 @@ def _all_among(columns: Iterable[pa.ChunkedArray], spellings: Iterable[list[str]
     return found
 
 
-def _head(request: Request, block: str, separators: str) -> Layout:
+def _head(request: Request, block: str, separators: str) -> Dialect:
     lines = [line + "\n" for line in block.split("\n", HEAD_LINES)[:-1]]
     if not "".join(lines).strip(SEPARATORS + " \n"):
         raise InputError(f"{request.path} is empty")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + BLOCK))
-    layout = max((_layout(lines, separator, request.known) for separator in separators), key=lambda fit: fit[0])[1]
-    if max(len(layout.header), layout.usual_width) > MAX_COLUMNS:
+    dialect = max((_dialect(lines, separator, request.known) for separator in separators), key=lambda fit: fit[0])[1]
+    if max(len(dialect.header), dialect.usual_width) > MAX_COLUMNS:
         raise InputError(f"{request.path} has more than the limit of {MAX_COLUMNS:,} columns")
     if not request.options.header:
-        return layout._replace(above=[], header=[str(i + 1) for i in range(layout.usual_width)], lines=0)
-    if any(cell.endswith("\n") for cell in layout.header) and "".join(lines[: layout.lines]).count('"') % 2:
+        return dialect._replace(above=[], header=[str(i + 1) for i in range(dialect.usual_width)], lines=0)
+    if any(cell.endswith("\n") for cell in dialect.header) and "".join(lines[: dialect.lines]).count('"') % 2:
         raise InputError(f"{request.path}: the header has a quote that is never closed; remove it")
-    width = _filled(layout.header)
-    if any(_filled(row) >= width > 1 and _has_values(row) for row in layout.above):
-        warn(request.path, f"the header is row {len(layout.above) + 1}, and rows above it with values are left out")
-    return layout
+    for number, row in enumerate(dialect.above, 1):
+        if _filled(row) >= _filled(dialect.header) and _numbers_at(row) == _numbers_at(dialect.below) != ():
+            raise InputError(f"{request.path}, row {number} looks like data, above the header; move it or delete it")
+    return dialect
 
 
 def read_delimited(request: Request, separators: str = SEPARATORS) -> Iterator[Table]:
     block = next(request.blocks, "")
-    layout = _head(request, block, separators)
-    header_row = len(layout.above) + 1 if request.options.header else 0
-    names = [cell.strip().removeprefix("#").strip() or cell.strip() for cell in layout.header]
+    dialect = _head(request, block, separators)
+    header_row = len(dialect.above) + 1 if request.options.header else 0
+    names = [cell.strip().removeprefix("#").strip() or cell.strip() for cell in dialect.header]
     wanted, first = request.wanted(names), header_row + 1
-    headings = [[layout.header[i].strip(), "\ufeff" + layout.header[i].strip()] for i in wanted]
-    blocks = chain([block.split("\n", layout.lines)[-1] or "\n"], request.blocks)
-    for text, comments in _whole_rows(request, blocks, layout.separator, len(names)):
+    headings = [[dialect.header[i].strip(), "\ufeff" + dialect.header[i].strip()] for i in wanted]
+    blocks = chain([block.split("\n", dialect.lines)[-1] or "\n"], request.blocks)
+    for text, comments in _whole_rows(request, blocks, dialect.separator, len(names)):
         # A blank line becomes a row of empty cells, so it takes memory in proportion to the width.
         if len(names) > 10 and text.count("\n") * len(names) > len(text) + 10 * BLOCK:
             raise InputError(f"{request.path} has a great many blank or short lines; remove them")
         data = text.encode(errors="backslashreplace")
-        columns, rows, after = _parse(request, data, layout, wanted, first)
+        columns, rows, after = _parse(request, data, dialect, wanted, first)
         if not text.isascii() and any(pc.any(pc.match_substring(cells, r"\udc")).as_py() for cells in columns):
             text.encode()  # Bytes that are not UTF-8 are refused, now that they are in a column that is used.
         blank = _all_among(columns, [[""]] * len(names), len(rows))
         if blank.any() and len(wanted) < len(names):
-            every = _parse(request, data, layout, range(len(names)), first)[0]
+            every = _parse(request, data, dialect, range(len(names)), first)[0]
             blank = _all_among(every, [[""]] * len(names), len(rows))
         repeated = _all_among(columns, headings, len(rows)) & bool(header_row)
         skipped = Counter({"commented out": comments, BLANK: after - first - len(rows) - comments})
@@ -223,5 +230,5 @@ def read_delimited(request: Request, separators: str = SEPARATORS) -> Iterator[T
         if (dropped := blank | repeated).any():
             columns, rows = [column.filter(~dropped) for column in columns], rows[~dropped]
         cells = dict(zip(wanted, map(text_cells, columns), strict=True))
-        yield Table(request.path, names, cells, rows, skipped, layout.separator, header_row)
+        yield Table(request.path, names, cells, rows, skipped, dialect.separator, header_row)
         first = after

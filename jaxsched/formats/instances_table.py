@@ -1,7 +1,6 @@
 """A table of tasks: optional columns of names and counts, and a size for each task or for each task and node."""
 
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ import pandas as pd
 from jaxsched.batch.instance import MAX_CELLS, MAX_SIZE, MAX_TASKS
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import NUMBER, Column, Stacked, matches
-from jaxsched.formats.opening import warn
 from jaxsched.formats.registry import read_table
 from jaxsched.formats.tables import (
     LIKE_A_VALUE,
@@ -30,13 +28,16 @@ NAME_COLUMNS = [*NAME_WORDS, *(word + end for word in NAME_WORDS for end in ("na
 # Elsewhere than in vector packing, a column with such a name may hold the sizes on one node.
 POD_COLUMNS = [word + end for word in ("pod", "vm", "workload", "deployment", "service") for end in ("", "name", "id")]
 SIZE_COLUMNS = ["size", "time", "length", "duration", "weight", "load", "runtime", "processingtime", "demand"]
-COUNT_COLUMNS = ("quantity", "qty", "copies", "pieces", "pcs", "multiplicity")
-# These count items in bin packing. Elsewhere they may well count something else, such as the tests in a file.
-PACKING_COUNT_COLUMNS = ("count", "demand", "replicas")
+_THINGS = "(task|job|item|pod|vm|replica|instance|piece)s?"
+COUNT_COLUMN = (
+    "quantity|qty|copies|pieces|pcs|multiplicity|count|replicas|instances|repeats?|repetitions"
+    f"|(n|num|number(of)?){_THINGS}|{_THINGS}count"
+)
 NOTE_COLUMNS = ("note", "notes", "remark", "remarks", "comment", "comments", "description")
-LIKE_A_SIZE = "|".join([*SIZE_COLUMNS, "sec", "minute", "hour", "elapsed", "took"])
-LIKE_A_COUNT = "|".join([*COUNT_COLUMNS, *PACKING_COUNT_COLUMNS, "number", "amount", "repeat"])
-TOTAL = r"(?i)((sub|grand)[ -]?)?totals?( .*)?:?|.* total:?|(sum|summe|gesamt|average|mean):?"
+LIKE_A_SIZE = "|".join([*SIZE_COLUMNS, "secs?", "seconds", "minutes", "hours", "elapsed", "took"])
+LIKE_A_COUNT = "n|num|number|amount|times"
+TOTAL = r"(?i)(((sub|grand)[ -]?)?tota(ls?|al|le|lt)|sum|summe|summa|somme|suma|gesamt|average|mean):?"
+LIKE_A_TOTAL = rf"{TOTAL}|((sub|grand)[ -]?)?totals? .*|.* total:?"
 NUMERIC = r"[+\-\x{2212}]?[.,]?\d[\d.,' ]*([eE][+-]?\d+)?"
 
 
@@ -106,7 +107,7 @@ def _roles(columns: list[str]) -> dict[str, list[str]]:
 
 
 def _name_columns(table: Table, taken: list[int], words: list[str]) -> list[int]:
-    """The columns that label tasks: those called so, or else a first one with no heading or no numbers."""
+    """The columns of task names: those with a usual heading, and a first column that is unnamed or holds text."""
     found = [i for i, name in enumerate(table.names) if name_key(name) in words and i not in taken]
     unnamed = not table.names[0] or table.names[0].startswith("Unnamed: ")
     if 0 not in taken + found and name_key(table.names[0]) not in SIZE_COLUMNS:
@@ -115,9 +116,9 @@ def _name_columns(table: Table, taken: list[int], words: list[str]) -> list[int]
 
 
 def _count_column(table: Table, others: list[int], has_sizes: bool, packing: bool) -> list[int]:
-    """The column that says how many there are of each task, unless that would leave none for their sizes."""
-    words = COUNT_COLUMNS + PACKING_COUNT_COLUMNS * packing
-    found = [i for i in others if name_key(table.names[i]).rstrip(".") in words]
+    """The column that counts the copies of each task. If it is the only numeric one, it holds the sizes instead."""
+    words = COUNT_COLUMN + "|demand" * packing  # Elsewhere a demand is a size.
+    found = [i for i in others if re.fullmatch(words, name_key(table.names[i]).rstrip("."))]
     if not has_sizes and not any(_has_sizes(table, i) for i in others if i not in found):
         return []
     if len(found) > 1:
@@ -139,17 +140,15 @@ def _size_column(table: Table, others: list[int]) -> int:
 
 
 def _check_header(table: Table, labels: list[int], sizes: list[int], guessed: bool) -> None:
-    """Refuse a first row of data, which would be lost as a header, and text or row numbers in place of a node."""
+    """Refuse a header that looks like data, and a node's column that holds text or row numbers."""
     headings = [table.names[i] for i in sizes]
     titled = any(name_key(table.names[i]) in (*NAME_COLUMNS, "") for i in labels)
     numbered_nodes = titled and (len(sizes) > 1 or not guessed)
     if table.header_row and len(table.names) == 1 and re.fullmatch(rf"\S+ +{NUMBER}", headings[0]):
         raise InputError(f"{table.path} seems to have spaces between its cells; pass --format spaces --no-header")
     if table.header_row and any(map(LIKE_A_VALUE.fullmatch, headings)) and not numbered_nodes:
-        why = "starts with numbers and not names; put a header such as task,size above them, or pass --no-header"
-        if guessed:
-            raise InputError(f"{table.path} {why}")
-        warn(table.path, f"the first row is read as a header, but it {why}")
+        mend = "put a header such as task,size above them, or pass --no-header"
+        raise InputError(f"{table.path} starts with numbers and not names; {mend}")
     if not guessed or len(sizes) == 1:
         return
     for i in sizes:
@@ -165,9 +164,8 @@ def _check_header(table: Table, labels: list[int], sizes: list[int], guessed: bo
 
 
 def _totals(path: Path, labels: pd.Series, sizes: np.ndarray) -> np.ndarray:
-    """Which rows of `sizes` are labelled as totals and do sum all other rows, or those since the last total."""
-    named = matches(labels, TOTAL)
-    labelled = named.copy()
+    """Which rows are labelled as totals and equal the sum of all other rows, or of those since the last total."""
+    labelled = matches(labels, LIKE_A_TOTAL).copy()
     # A spreadsheet's sum often stands under the last row with no label at all.
     labelled[-1] |= len(labels) > 2 and labels.iloc[-1] == "" and (labels.iloc[:-1] != "").all()
     found, whole, since = np.zeros(len(labels), bool), sizes[~labelled].sum(0), 0
@@ -175,29 +173,27 @@ def _totals(path: Path, labels: pd.Series, sizes: np.ndarray) -> np.ndarray:
         # Rounded figures add up only roughly.
         found[row] = any(np.allclose(sizes[row], total, 0.01, 0) for total in (whole, sizes[since:row].sum(0)))
         since = row + 1
-    if found.any():
-        label = labels[found].iloc[0]
-        warn(path, f"left out {repr(label) if label else 'the unnamed last one'}, which is the sum of the others")
-    if (kept := named & ~found).any():
-        label = labels[kept].iloc[0]
-        warn(path, f"{label!r} is not the sum of the others, so it is kept; to skip it, delete it or pass --where")
+    if (wrong := matches(labels, TOTAL) & ~found).any():
+        mend = "delete it, or rename it if it belongs with them"
+        raise InputError(f"{path}: {labels[wrong].iloc[0]!r} is not the sum of the others; {mend}")
     return found
 
 
-def _warn_of_sum(parsed: Parsed, path: Path) -> None:
-    """Whatever its label and language, a first or last row that is the sum of three or more others may be a total."""
+def _check_no_total(parsed: Parsed, path: Path) -> None:
+    """A first or last row that is the sum of three or more others may be a total, unless it is named like t4 or d."""
     for row in (-1, 0) if len(parsed.rows) > 3 and parsed.task_names and parsed.sizes.any() else ():
-        if np.allclose(parsed.sizes[row], parsed.sizes.sum(0) - parsed.sizes[row], 0.002, 0):
-            task = f"{parsed.task_names[row][:60]!r} in row {parsed.rows[row]}"
-            warn(path, f"{task} is the sum of the other tasks; if it is a total, delete it or pass --where")
+        name, others = parsed.task_names[row], parsed.sizes.sum(0) - parsed.sizes[row]
+        if not re.fullmatch(r"[a-zA-Z]{1,2}|.*\d.*", name) and np.allclose(parsed.sizes[row], others, 0.002, 0):
+            mend = "delete it if it is a total, or move it among them if it is a task"
+            raise InputError(f"{path}, row {parsed.rows[row]}: {name[:60]!r} is the sum of the other tasks; {mend}")
 
 
 def _without_totals(table: Table, label: int, chosen: list[int], counts: list[int]) -> Table:
-    """A total may leave empty the cells that it does not add up."""
-    if not matches(table.column(label).text(), f"{TOTAL}|").any():
+    """The table less its totals, which may leave empty the cells that they do not add up."""
+    if not matches(table.column(label).text(), f"{LIKE_A_TOTAL}|").any():
         return table
     empty = np.any([table.column(i).missing() for i in chosen + counts], axis=0)
-    table = table.without(empty & matches(table.column(label).text(), TOTAL), "for a total")
+    table = table.without(empty & matches(table.column(label).text(), LIKE_A_TOTAL), "for a total")
     if not len(table):
         raise InputError(f"{table.path} has no tasks, only a total")
     sizes = sizes_in(Stacked.of([table.column(i) for i in chosen]))[0].reshape(len(chosen), -1).T
@@ -217,17 +213,26 @@ def _account(table: Table, roles: dict[str, list[int]], unused: list[int]) -> st
     return f"It takes {read}.{left}{header} {skipped_in_words(table.skipped)}"
 
 
-def _warn_of_unused(
-    table: Table, unused: list[int], given: dict[str, list[str]], sizes: int, counts: list[int]
-) -> None:
-    """Point out a column that may have been meant for the sizes or the counts."""
-    for i in unused:
-        name = table.names[i]
-        if re.search(LIKE_A_COUNT, name_key(name)) and not (counts or given["count"]):
-            warn(table.path, f"each row is one task; if {name} says how many, pass --column count={shlex.quote(name)}")
-        elif not given["size"] and (re.search(LIKE_A_SIZE, name_key(name)) or has_units(table.column(i))):
-            mend = f"to use {name} instead, pass --column {shlex.quote(name)}"
-            warn(table.path, f"sizes are from {table.names[sizes]}; {mend}")
+def _check_unused(table: Table, unused: list[int], given: dict[str, list[str]], sizes: int, counted: bool) -> None:
+    """Refuse to guess where an unused column may hold the sizes or the counts."""
+    for name in (table.names[i] for i in unused):
+        if re.fullmatch(LIKE_A_COUNT, name_key(name)) and not counted:
+            mend = f"Pass --column count={name}, or --column count= if each row is one task"
+            raise InputError(f"{table.path}: does {name} count the tasks? {mend}")
+        timed = re.search(rf"(?i)(?<![a-z])({LIKE_A_SIZE})(?![a-z])", name) or has_units(table.column(name))
+        if timed and not given["size"]:
+            raise InputError(f"{table.path}: which holds the sizes, {table.names[sizes]} or {name}? Pass --column NAME")
+
+
+def _without_subtotals(table: Table, label: int) -> Table:
+    """kube-capacity and the like write * for "all": a row is a subtotal of tasks, a task, or a part of one."""
+    table = table.without((table.column(label).text() == "*").to_numpy(bool), "for a subtotal")
+    for index in table.cells:
+        if name_key(table.names[index]) == "container" and (whole := table.column(index).text() == "*").any():
+            table = table.without(~whole.to_numpy(bool), "for a pod's container")
+    if not len(table):
+        raise InputError(f"{table.path} has no tasks, only subtotals")
+    return table
 
 
 def _choose_columns(
@@ -282,7 +287,8 @@ def read_task_table(
     if len(table.names) == 1 and not table.skipped:
         blank = np.setdiff1d(np.arange(table.header_row + 1, table.rows[-1]), table.rows)
         if blank.size:
-            warn(path, f"row {blank[0]}: blank rows are no tasks; if a size is missing there, fill it in")
+            raise InputError(f"{path}, row {blank[0]} is blank, so a size may be missing; fill it in or delete the row")
+    table = _without_subtotals(table, labels[0]) if labels else table
     for label in labels:
         table = _without_totals(table, label, chosen, counts)
     if counts and (times := table.column(counts[0]).numbers()).any():
@@ -296,7 +302,7 @@ def read_task_table(
         kept = np.flatnonzero(~_totals(path, pd.Series(cells.names), sizes.reshape(shape)))
     chosen = np.array(chosen)[kept].ravel().tolist()
     unused = [i for i in sorted(table.cells.keys() - {*labels, *chosen, *counts}) if _has_sizes(table, i)]
-    _warn_of_unused(table, unused, given, chosen[0], counts)
+    _check_unused(table, unused, given, chosen[0], bool(counts or given["count"]))
     roles = {"sizes in seconds" if has_units(cells) else "sizes": chosen, "names": labels[:1], "counts": counts}
     parsed = Parsed(
         sizes.reshape(shape)[kept].T.copy(),
@@ -306,5 +312,5 @@ def read_task_table(
         node_names=[table.column(i).name for i in chosen] if per_node else None,
         account=_account(table, roles, unused),
     )
-    _warn_of_sum(parsed, path)
+    _check_no_total(parsed, path)
     return parsed.repeated(table.column(counts[0])) if counts else parsed

@@ -12,11 +12,11 @@ from jaxsched.batch.problems.registry import find_problem
 from jaxsched.errors import InputError, printable
 from jaxsched.formats.cells import NUMBER, Column, text_cells
 from jaxsched.formats.instances_table import Parsed, sizes_in
-from jaxsched.formats.opening import ending, numbered, reading, text_blocks, warn
+from jaxsched.formats.opening import ending, numbered, reading, text_blocks
 from jaxsched.formats.registry import ENDINGS
 from jaxsched.formats.tables import counted
 
-BRAUN = (512, 16)
+BRAUN = (512, 16)  # the tasks and nodes in Braun's files, which have names like u_c_hihi.0
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -162,9 +162,8 @@ def _matrix(words: Words, nodes: int | None) -> Parsed:
     _check_even(words, 0, usual)
     if usual > 1:
         return words.sizes(0, 0, len(words), len(words) // usual, usual)
-    if nodes is None and len(words) == np.prod(BRAUN):
+    if nodes is None and len(words) == np.prod(BRAUN) and re.match(r"u[_.]", words.path.name):
         nodes = BRAUN[1]
-        warn(words.path, "with no header, it is read as Braun's 512 tasks on 16 nodes, unless you pass --nodes")
     if nodes is None:
         raise InputError(f"{words.path} has no header that says how many nodes there are; pass --nodes")
     if nodes < 1 or len(words) % nodes:

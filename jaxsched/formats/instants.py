@@ -15,9 +15,8 @@ from pandas.tseries.api import guess_datetime_format
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import NUMBER, Column, matches
 from jaxsched.formats.opening import warn
-from jaxsched.formats.times import CLOCK, durations
+from jaxsched.formats.times import CLOCK, PER_SECOND, durations
 
-PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "days": 1 / 86400}
 ZONED = r".*:\d\d([.,]\d+)?( ?[AP]M)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)"
 YEAR_FIRST = ("%y/%m/%d", "%y-%m-%d", "%y.%m.%d")
 # Spellings that pandas does not guess: web servers' logs, two-digit years, and times of day.
@@ -80,14 +79,11 @@ def _times_of_day(column: Column, found: Instants) -> Instants:
     mend = "add the dates or, if another column has them, pass both as --column ROLE=DATE+TIME"
     if (back > 43200).any():
         raise column.fault(back > 43200, f"goes back by half a day or more, as after midnight; {mend}")
-    if (back >= 600).any():
-        row = column.rows[back >= 600][0]
-        warn(column.path, f"{column.name} goes back in row {row}, and is read as all on one day; if it is not, {mend}")
     return Instants(found.seconds, dateless=True)
 
 
 def _check_compact(column: Column, text: pd.Series, values: np.ndarray) -> None:
-    """Ask about whole numbers that all spell a time or a date without separators, such as 085959."""
+    """Refuse whole numbers that all spell a time or a date without separators, such as 085959."""
     text, values = text.iloc[:10_000], values[:10_000]
     digits, padded = int(text.str.len().max()), matches(text, r"0\d+").any()
     digits += digits == 5
@@ -95,10 +91,8 @@ def _check_compact(column: Column, text: pd.Series, values: np.ndarray) -> None:
         return
     stamps = _parse(text.str.pad(digits, fillchar="0"), spelling := COMPACT_SPELLINGS[digits])
     if (stamps != UNREAD).all() and not np.array_equal(_since_first(stamps, False).seconds, values - values.min()):
-        if padded or digits > 10:
-            mend = f"pass --date-format {spelling}, or --time-unit for a number"
-            raise column.fault(matches(text, r"0\d+"), f"may be a date or a time of day; {mend}")
-        warn(column.path, f"{column.name} is read as seconds; if it is a date or a time, pass --date-format {spelling}")
+        mend = f"pass --date-format {spelling}, or --time-unit for a number"
+        raise column.fault(matches(text, r"0\d+"), f"may be a date or a time of day; {mend}")
 
 
 def _numbers(column: Column, unit: str | None) -> Instants:
@@ -113,7 +107,7 @@ def _numbers(column: Column, unit: str | None) -> Instants:
         raise column.fault(huge, "is too large for seconds; pass --time-unit ms, us or ns (or --date-format)")
     least, per_second = rough.min(), PER_SECOND[unit or "s"]
     if not unit and SERIAL_DATES[0] <= least <= rough.max() < min(least + 400, SERIAL_DATES[1]) and (rough % 1).any():
-        warn(column.path, f"{column.name} is read as seconds; if these are spreadsheet dates, pass --time-unit days")
+        raise column.fault(rough % 1 > 0, "may be a spreadsheet's date or seconds; pass --time-unit days or s")
     since_1970 = [
         other for other, per in PER_SECOND.items() if UNIX_TIMES[0] < least / per < UNIX_TIMES[1] and per >= 1
     ]

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import text_cells
 from jaxsched.formats.opening import MAX_LINE, ending, numbered
+from jaxsched.formats.spans import is_spans, spans_in
 from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, name_key
 
 MAX_KEYS = 5_000
@@ -66,7 +67,7 @@ def _by_number(row: Any) -> dict[str, Any]:
 
 
 def _records_in(request: Request, document: list[Any] | dict[str, Any]) -> list[Any]:
-    """The rows of a document: a list, or an object of one list, of columns, or of a value for each name."""
+    """The rows of a list, or of an object that holds one list of rows, a list for each column, or named values."""
     if isinstance(document, list):
         return [row if isinstance(row, dict) else _by_number(row) for row in document]
     flat, values = _flatten(document), list(document.values())
@@ -106,12 +107,22 @@ def _records(request: Request) -> Iterable[tuple[int, Any]]:
     except json.JSONDecodeError as error:
         raise InputError(f"{request.path}, row {error.lineno}: not JSON ({error.msg})") from error
     joined = [row for each in documents for row in (each if isinstance(each, list) else [each])] if more else first
-    return enumerate(_records_in(request, joined), 1)
+    return enumerate([joined] if is_spans(joined) else _records_in(request, joined), 1)
+
+
+def _with_spans_apart(request: Request, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Spans are numbered by their place, since one line holds many."""
+    places = count(1)
+    for number, record in records:
+        try:
+            yield from ((next(places), span) for span in spans_in(record)) if is_spans(record) else [(number, record)]
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{request.path}, row {number}: a span is not whole ({error!r})") from error
 
 
 def read_json(request: Request) -> Iterator[Table]:
     """A nested key is named `outer.inner`."""
-    records = iter(_records(request))
+    records = _with_spans_apart(request, _records(request))
     seen: dict[str, None] = {}
     wanted: dict[int, str] = {}
     while True:

@@ -1,10 +1,11 @@
-"""Logs with a job on each line: SWF, Slurm's accounting, web servers' logs, and lines that a pattern describes."""
+"""Logs with a job on each line: SWF, Slurm's accounting, and lines that a pattern describes; and JUnit reports."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count, pairwise
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -14,35 +15,16 @@ import pyarrow.compute as pc
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import matches, text_cells
 from jaxsched.formats.delimited import read_delimited
-from jaxsched.formats.opening import numbered, warn
-from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, counted
-from jaxsched.formats.times import TRIES
+from jaxsched.formats.opening import numbered
+from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table
 
 SWF_FIELDS = [
     "job", "arrival", "wait", "length", "processors", "cpu_time", "memory", "requested_processors", "requested_time",
     "requested_memory", "status", "user", "group", "executable", "queue", "partition", "preceding_job", "think_time",
 ]  # fmt: skip
-SLURM_COLUMNS = ("JobID", "JobIDRaw", "JobName")  # These tell a job from its steps.
+SLURM_COLUMNS = ("JobID", "JobIDRaw", "JobName", "State")  # These tell finished jobs from steps and from the others.
+UNFINISHED = ("running", "pending", "suspended", "requeued", "resizing", "r", "pd")
 RULE = r"-+(?: +-+)+ *"  # the line under the header of a table in fixed columns
-
-# The combined format. `extra` is what a log_format directive adds after the referrer and the user agent.
-NGINX = (
-    r'(?<!\S)(?P<remote_addr>\S+) \S+ (?P<remote_user>\S+) \[(?P<time_local>\d[^]]{18,34})\] (?:\S+ )??"'
-    r'(?P<request>(?P<method>[^ "]*+) ?+(?P<path>[^ ?"]*+)(?:[^"\\]|\\.)*+)" (?P<status>\d{3}) (?P<bytes>\d+|-)'
-    r'(?: "(?!\d+\.\d{3}[", ])[^"]*")*+(?P<extra>.*)'
-)
-NGINX_TIMES = rf"{TRIES}|\d{{1,5}}\.\d{{3}}"
-NGINX_LABELS = {
-    "request_time": "rt|req(?:uest)?(?:[_-]?time)?",
-    "upstream_response_time": "urt|upstream(?:[_-]?response)?(?:[_-]?time)?",
-}
-# The formats of `option httplog`, with five timers, and of `option tcplog`, with three.
-HAPROXY = (
-    r"(?<!\S)(?P<client>\S+):\d+ \[(?P<date>[^]]{20,30})\] (?P<frontend>\S+) (?P<backend>[^\s/]+)/(?P<server>\S+) "
-    r"(?:(?P<receive_time>-?\d+)/)?(?P<queue_time>-?\d+)/(?P<connect_time>-?\d+)/"
-    r"(?(receive_time)(?P<server_time>-?\d+)/)\+?(?P<total_time>\d+) (?(receive_time)(?P<status>-?\d+) )"
-    r'\+?(?P<bytes>\d+)(?:[^"]*"(?P<request>(?P<method>[^ "]*) ?(?P<path>[^ ?"]*)[^"]*))?'
-)
 
 
 def read_swf(request: Request) -> Iterator[Table]:
@@ -58,25 +40,21 @@ def read_swf(request: Request) -> Iterator[Table]:
         widths = pc.list_value_length(words).to_numpy()
         if (short := widths < (least := max([3, *wanted] if request.only_known else [3]) + 1)).any():
             raise InputError(f"{request.path}, row {rows[short][0]}: an SWF job needs at least {least} fields")
-        extra = [SWF_FIELDS.index(name) for name in ("processors", "requested_processors", "status")]
+        extra = [SWF_FIELDS.index(name) for name in ("processors", "requested_processors", "status", "job")]
         padded = pc.list_slice(words, 0, len(SWF_FIELDS), return_fixed_size_list=True)
         cells = {i: text_cells(pc.list_element(padded, i).fill_null("")) for i in sorted({*wanted, *extra})}
         yield Table(request.path, SWF_FIELDS, cells, rows, unknown="-1", facts=facts)
 
 
 def describe_swf(table: Table) -> Table:
-    """Add what the simulation leaves out: the jobs' processors, and that some rows are only parts of jobs."""
+    """Skip the parts of jobs that also have a row for their whole run, and note the most processors of a job."""
     used, asked = (
         pd.to_numeric(table.column(name).text().astype(object), errors="coerce")
         for name in ("processors", "requested_processors")
     )
     most, notes = used.fillna(asked).max(), ["An SWF job takes one machine, whatever its processor count."]
-    if partial := int(table.column("status").text().isin(["2", "3", "4"]).sum()):
-        warn(
-            table.path,
-            f"Partial executions ({counted(partial, 'row')}) count as jobs, which doubles their work if each job also "
-            "has a row for its whole run; to skip them pass --where status!=2 --where status!=3 --where status!=4",
-        )
+    job, partial = table.column("job").text(), table.column("status").text().isin(["2", "3", "4"])
+    table = table.without((partial & job.isin(job[~partial])).to_numpy(bool), "for parts of jobs")
     facts = {"processors": int(most)} if 0 < most < np.inf else {}
     return replace(table, notes=notes, facts={**table.facts, **facts})
 
@@ -109,26 +87,30 @@ def read_sacct(request: Request) -> Iterator[Table]:
     return read_delimited(replace(request, blocks=tabbed), "\t")
 
 
-def without_job_steps(table: Table) -> Table:
-    """Slurm gives each step of job 70 a row, such as 70.batch or 70.0, though its time is part of the job's."""
-    ids = [i for i in table.cells if table.names[i].casefold() in ("jobid", "jobidraw", "job_id", "1")]
-    if not ids:
-        if "JobName" in table.names and table.column("JobName").text().isin(["batch", "extern"]).any():
-            warn(table.path, "Slurm's job steps count as jobs; run sacct with -X, or with JobID among its columns")
-        return table
-    text = table.column(ids[0]).text()
+def finished_slurm_jobs(table: Table) -> Table:
+    """Skip jobs that had not ended, and steps such as 70.batch or 70.0, whose time is part of job 70's."""
     from_slurm = table.format == "sacct" or {"Submit", "Elapsed", "ElapsedRaw"} & set(table.names)
-    if not from_slurm and not text.str.endswith((".batch", ".extern")).any():
-        return table
-    if matches(text, r"\d[^.\[]*\+").any():
-        warn(table.path, "some job ids are cut short, so steps may count as jobs; run sacct with -X or --parsable2")
-    parents = text.str.replace(r"\..*", "", regex=True)
-    is_job = (parents == text).to_numpy(bool)
-    has_parent = pc.is_in(pa.array(parents), pa.array(text[is_job])).to_numpy(zero_copy_only=False)
-    return table.without(~is_job & has_parent, "for the steps of Slurm jobs")
+    mend = "run sacct with -X, or with -P and the column JobID"
+    if ids := [i for i in table.cells if table.names[i].casefold() in ("jobid", "jobidraw", "job_id", "1")]:
+        text = table.column(ids[0]).text()
+        if from_slurm or text.str.endswith((".batch", ".extern")).any():
+            if (cut := matches(text, r"\d[^.\[]*\+") & text.duplicated().to_numpy(bool)).any():
+                raise InputError(
+                    f"{table.path}, row {table.rows[cut][0]}: a job or a step has its id cut short; {mend}"
+                )
+            jobs = text.str.replace(r"\..*", "", regex=True)
+            has_job = pc.is_in(pa.array(jobs), pa.array(text[jobs == text])).to_numpy(zero_copy_only=False)
+            table = table.without((jobs != text).to_numpy(bool) & has_job, "for the steps of Slurm jobs")
+    elif "JobName" in table.names and table.column("JobName").text().isin(["batch", "extern"]).any():
+        raise InputError(f"{table.path} has Slurm's job steps, and nothing to tell them from jobs; {mend}")
+    for name, words in (("State", UNFINISHED), ("End", ["unknown"])) if from_slurm else ():
+        if name in table.names and table.index(name) in table.cells:
+            table = table.without(table.column(name).among(words), "for jobs that had not ended")
+    return table
 
 
-def _matching(request: Request, pattern: str, always: Sequence[str] = ()) -> Iterator[Table]:
+def matching(request: Request, pattern: str, always: Sequence[str] = (), must_fit: str = "(?!)") -> Iterator[Table]:
+    """A column for each named group of `pattern`. Other lines are skipped, unless several of them match `must_fit`."""
     try:
         compiled = re.compile(re.sub(r"(?<!\\)\(\?<(?=[^\W\d])", "(?P<", pattern))
     except (re.error, OverflowError) as error:
@@ -138,6 +120,10 @@ def _matching(request: Request, pattern: str, always: Sequence[str] = ()) -> Ite
     wanted = sorted({*request.wanted(names), *map(names.index, always)})
     for lines in numbered(request.blocks):
         found = {number: match for number, line in lines if (match := compiled.search(line))}
+        # The first and last lines of a log that is being written may be incomplete.
+        unread = [number for number, line in lines[1:-1] if number not in found and re.search(must_fit, line)]
+        if len(unread) > len(found) // 1000:
+            raise InputError(f"{request.path}, row {unread[0]} is a request in another format; pass --pattern")
         cells = {i: text_cells([(match[names[i]] or "").strip() for match in found.values()]) for i in wanted}
         skipped = Counter({NOT_IN_FORMAT: len(lines) - len(found)})
         yield Table(request.path, names, cells, np.array(list(found), int), skipped)
@@ -145,46 +131,18 @@ def _matching(request: Request, pattern: str, always: Sequence[str] = ()) -> Ite
 
 def read_pattern(request: Request) -> Iterator[Table]:
     """The named groups of --pattern are the columns."""
-    return _matching(request, request.options.pattern or "")
+    return matching(request, request.options.pattern or "")
 
 
-def read_nginx(request: Request) -> Iterator[Table]:
-    """Each time after the combined format goes by its label, as in rt=0.250, or else by its place."""
-    time = rf"(?P<time>{NGINX_TIMES})s?(?:[ ,;\]]|$)"
-    for table in _matching(request, NGINX, ["extra"]):
-        # Quoted text is dropped, since a header may hold what looks like a time. A quoted time is kept.
-        extra = table.column("extra").text().str.replace(rf'"({NGINX_TIMES})"|"[^"]*"', r" \1", regex=True)
-        times = {name: _first(extra, rf"(?i)(?:^| )(?:{label})[=: ] *{time}") for name, label in NGINX_LABELS.items()}
-        bare = extra.str.replace(rf"(?:[a-zA-Z][=:]|_time) *(?:{NGINX_TIMES})", "", regex=True)
-        labelled = times["request_time"] != ""
-        times["request_time"] = times["request_time"].where(labelled, _first(bare, rf"(?:^|[ \[]){time}"))
-        times["second_time"] = _first(bare, rf"(?:^|[ \[])(?:{NGINX_TIMES})(?: .*?)?? {time}").mask(labelled, "")
-        cells = {i: column for i, column in table.cells.items() if request.wants(table.names[i])}
-        cells |= dict(enumerate(times.values(), len(table.names)))
-        yield replace(table, names=[*table.names, *times], cells=cells)
-
-
-def _first(text: pd.Series, pattern: str) -> pd.Series:
-    """What the one named group of `pattern` first matches in each cell."""
-    return text.str.extract(pattern, expand=False).fillna("")
-
-
-def describe_nginx(table: Table) -> Table:
-    if table.column("request_time").missing().all():
-        return replace(table, notes=["No line has a request time; add $request_time to nginx's log_format."])
-    if table.column("second_time").missing().all():
-        return table
-    note = "The first bare time of a line is taken as its request_time; for the next pass --column length=second_time."
-    return replace(table, notes=[note])
-
-
-def read_haproxy(request: Request) -> Iterator[Table]:
-    """The timers are milliseconds, and -1 for a stage that a request never reached."""
-    timers = ("receive_time", "queue_time", "connect_time", "server_time", "total_time")
-    for table in _matching(request, HAPROXY, timers):
-        receive, queue, connect, server, total = (table.column(name).numbers() for name in timers)
-        # A TCP log has no server_time: there it is all of the connection that follows the queue and the connecting.
-        server = np.where(np.isnan(receive), np.where(connect < 0, -1, total - queue - connect), server)
-        seconds = zip(timers, (receive, queue, connect, server, total), strict=True)
-        cells = {table.index(name): pd.Series(values / 1000, dtype="float64[pyarrow]") for name, values in seconds}
-        yield replace(table, cells=table.cells | cells)
+def read_junit(request: Request) -> Iterator[Table]:
+    """A row for each test case, numbered by its place. `test` is its class and name. A skipped case takes 0 s."""
+    try:
+        cases = list(ElementTree.fromstring("".join(request.blocks).lstrip()).iter("testcase"))
+    except ElementTree.ParseError as error:
+        raise InputError(f"{request.path} is not XML: {error}") from error
+    columns = {"test": ["::".join(filter(None, map(case.get, ("classname", "name")))) for case in cases]}
+    columns["time"] = [case.get("time", "" if case.find("skipped") is None else "0") for case in cases]
+    columns |= {name: [case.get(name, "") for case in cases] for name in ("classname", "file")}
+    yield Table(
+        request.path, list(columns), dict(enumerate(map(text_cells, columns.values()))), np.arange(len(cases)) + 1
+    )

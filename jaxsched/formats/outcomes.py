@@ -38,7 +38,7 @@ def _read(path: Path) -> Table:
     if table.skipped:
         warn(path, skipped_in_words(table.skipped))
     if table.names[0].lower() not in ("", *INSTANCE_COLUMNS) and all(map(LIKE_A_VALUE.fullmatch, table.names[1:])):
-        warn(path, "the first row is read as a header, but it holds numbers; if it is an instance, add a header")
+        raise InputError(f"{path} starts with numbers; add a header, or call its first column instance")
     return table
 
 
@@ -47,7 +47,7 @@ def _usual_key(table: Table) -> int:
 
 
 def _shared_names(features: Table, costs: Table) -> str | None:
-    """A column that names the same instances in both tables, where the usual one may only number their rows."""
+    """A text column with the same instance names in both tables, for when the usual key is only a row number."""
     if any(_is_text(table.column(_usual_key(table))) for table in (features, costs)):
         return None
     for name in filter(None, features.names):
@@ -75,7 +75,7 @@ def _columns(table: Table, names: str | None) -> tuple[int, list[int]]:
 
 
 def _is_text(column: Column) -> bool:
-    """Whether most of its cells are words. A few words among numbers are mistakes, which get a refusal."""
+    """Whether most cells are text. A numeric column with a few words in it is refused later."""
     text = column.text()[~column.missing()]
     return bool(
         len(text)
@@ -120,6 +120,9 @@ def _wide(table: Table, key: int, columns: list[int], *, categories: bool) -> tu
     index, fold = pd.Index(names.tolist()), table.find("fold")
     numbers: dict[str, np.ndarray] = {}
     for column in (table.column(i) for i in columns if i != fold):
+        if not categories and (blank := column.missing() & ~column.among(["n/a", "-"])).any():
+            mend = "fill in a penalty for a timeout or a crash, or n/a if the algorithm does not apply"
+            raise column.fault(blank, f"is no cost; {mend}")
         numbers |= _categories(column) if categories and _is_text(column) else {column.name: _numbers(column)}
     frame = pd.DataFrame(numbers, index=index)
     if fold is None:
@@ -171,11 +174,12 @@ def read_outcomes(features_path: str | Path, costs_path: str | Path, maximize: b
     features, costs = (frame.sort_index().sort_index(axis=1) for frame in (features, costs))
     if (empty := costs.isna().all(axis=1)).any():
         raise InputError(f"{costs_path}: instance {empty.idxmax()!r} has no cost at all; add one or drop the instance")
-    if gaps := int(costs.isna().sum().sum()):
+    if algorithm is not None and (gaps := int(costs.isna().sum().sum())):
         lack = f"it lacks {gaps:,} of its costs, read as 'the algorithm does not apply'"
         warn(costs_path, f"{lack}; for a timeout or a crash, fill in a penalty")
     if not maximize and re.search(LIKE_A_SCORE, f"{costs_path.name} {costs.columns.name} {list(costs)}"):
-        warn(costs_path, "lower is read as better; if these are scores, pass --maximize")
+        mend = "pass --maximize if higher is better, or else give the file and its columns the names of costs"
+        raise InputError(f"{costs_path} seems to hold scores; {mend}")
     costs, measure = (-costs, "minus score") if maximize else (costs, "cost")
     instances = np.array(costs.index, str)
     fold = None if folds is None else np.array(folds[costs.index], str)

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -11,12 +11,14 @@ import numpy as np
 import pandas as pd
 
 from jaxsched.errors import InputError, printable
-from jaxsched.formats import logs
+from jaxsched.formats import logs, proxies
 from jaxsched.formats.binary import read_parquet, read_workbook
 from jaxsched.formats.cells import Column, text_cells
 from jaxsched.formats.delimited import read_delimited
 from jaxsched.formats.json_records import read_json
-from jaxsched.formats.opening import MAX_FILE, ending, reading, text_blocks, warn
+from jaxsched.formats.layouts import LAYOUT_COLUMNS, with_layout
+from jaxsched.formats.opening import MAX_FILE, ending, reading, text_blocks
+from jaxsched.formats.spans import SPAN_COLUMNS, outermost_spans
 from jaxsched.formats.tables import (
     BLANK,
     NOT_IN_FORMAT,
@@ -36,12 +38,11 @@ MAX_ROW_BYTES = 200  # in the columns that are read, on average, once they hold 
 class Format:
     read: Callable[[Request], Iterator[Table]]  # yields the table in parts, each with all the names found so far
     endings: Sequence[str] = ()
-    opening: str | None = None  # a regular expression that tells a file with another ending by its first lines
-    roles: Mapping[str, str] = field(default_factory=dict)  # the columns of a trace's roles, unless the user names any
-    describe: Callable[[Table], Table] = lambda table: table  # adds notes and facts about the rows that are kept
+    opening: str | None = None  # a regular expression for the first lines, used if the ending is not known
+    finish: Callable[[Table], Table] = lambda table: table  # does what needs all the rows
 
 
-# Before a request may stand a syslog or container prefix, or a list of addresses, but not a table's separator.
+# A request's line may begin with a syslog or container prefix, or a list of addresses, but not with a table's cells.
 _PREFIX = r"(?m)^(?:[^\t;,|\n]|[,|] )*?"
 OPENING_LINES = 100  # A server's first request may follow other messages.
 FORMATS = {
@@ -50,16 +51,13 @@ FORMATS = {
     "json": Format(read_json, [".json", ".jsonl", ".ndjson"], r'(?m)\A\s*(\{\s*"|\[\s*[{\[])|^\{"[^"]+":'),
     "parquet": Format(read_parquet, [".parquet", ".pq"]),
     "xlsx": Format(read_workbook, [".xlsx", ".xlsm"]),
-    "swf": Format(logs.read_swf, [".swf"], r"\A; *Version:", describe=logs.describe_swf),
-    "sacct": Format(
-        logs.read_sacct,
-        opening=rf"\A\n*(.*\n{logs.RULE}\n|.*\bJobID(Raw)?\||.*\|JobID)",
-        roles={"arrival": "Submit", "length": "Elapsed"},
-    ),
-    "haproxy": Format(logs.read_haproxy, (), _PREFIX + logs.HAPROXY, {"arrival": "date", "length": "server_time"}),
-    "nginx": Format(
-        logs.read_nginx, (), _PREFIX + logs.NGINX, {"end": "time_local", "length": "request_time"}, logs.describe_nginx
-    ),
+    "swf": Format(logs.read_swf, [".swf"], r"\A; *Version:", finish=logs.describe_swf),
+    "sacct": Format(logs.read_sacct, (), rf"\A\n*(.*\n{logs.RULE}\n|.*\bJobID(Raw)?\||.*\|JobID)"),
+    "haproxy": Format(proxies.read_haproxy, (), _PREFIX + proxies.HAPROXY),
+    "envoy": Format(proxies.read_envoy, (), _PREFIX + proxies.ENVOY),
+    "traefik": Format(proxies.read_traefik, (), _PREFIX + proxies.TRAEFIK),
+    "nginx": Format(proxies.read_nginx, (), _PREFIX + proxies.NGINX, proxies.with_nginx_roles),
+    "junit": Format(logs.read_junit, [".xml"]),
     "spaces": Format(logs.read_spaces),
     "pattern": Format(logs.read_pattern),
 }
@@ -145,33 +143,30 @@ def read_table(
     options: TableOptions | None = None,
     *,
     only_known: bool = False,
+    helpful: Collection[str] = (),
     max_rows: int = MAX_ROWS,
     max_text: int = MAX_FILE,
 ) -> Table:
     """Read a file in any of the formats. Each row below its header is kept, counted as skipped, or refused.
 
     `known` are the column names that the caller expects, which mark the header among title rows. `only_known` leaves
-    other columns unread, which saves memory on a long file. `max_rows` limits the rows that are kept, and `max_text`
-    the characters after unzipping.
+    unread all columns but those and the `helpful` ones, which saves memory on a long file. `max_rows` limits the rows
+    that are kept, and `max_text` the characters after unzipping.
     """
     path, options = Path(path), options or TableOptions()
     conditions = _conditions(options.where)
-    keys = frozenset(map(name_key, [*known, *(name for name, _ in conditions), *logs.SLURM_COLUMNS]))
+    keys = frozenset(map(name_key, [*known, *(name for name, _ in conditions), "JobID", *["1"] * (not options.header)]))
+    others = frozenset(map(name_key, [*helpful, *LAYOUT_COLUMNS, *SPAN_COLUMNS, *logs.SLURM_COLUMNS]))
     with reading(path):
-        name, request = _choose_format(Request(path, text_blocks(path, max_text), options, keys, only_known))
-        chosen = FORMATS[name]
-        keys |= {*map(name_key, chosen.roles.values()), *([] if options.header else ["1"])}
-        table = _joined(path, chosen.read(replace(request, known=keys)), MAX_ROWS if conditions else max_rows)
-    if (strange := table.skipped[NOT_IN_FORMAT]) > len(table):
-        if not len(table):
-            raise InputError(f"{path}: no line fits the {name} format; describe the lines with --pattern")
-        warn(
-            path,
-            f"most lines ({strange:,}) do not fit the {name} format; if they are jobs, describe them with --pattern",
-        )
-    table = logs.without_job_steps(replace(table, format=name, roles=chosen.roles))
+        name, request = _choose_format(Request(path, text_blocks(path, max_text), options, keys, only_known, others))
+        table = _joined(path, FORMATS[name].read(request), MAX_ROWS if conditions else max_rows)
+    if table.skipped[NOT_IN_FORMAT] and table.skipped[NOT_IN_FORMAT] == table.skipped.total() + len(table):
+        raise InputError(f"{path}: no line fits the {name} format; describe the lines with --pattern")
+    table = replace(table, format=name)
+    table = whole = with_layout(logs.finished_slurm_jobs(FORMATS[name].finish(table))) if len(table) else table
     for (column, sign), values in conditions.items():
-        table = _filtered(table, column, sign, values) if table.names else table
+        table = _filtered(replace(table, unfiltered=whole), column, sign, values) if table.names else table
+    table = outermost_spans(table)
     if len(table) > max_rows:
         raise InputError(f"{path} has more than {max_rows:,} rows, the limit; use a part of it")
     if not only_known:
@@ -179,4 +174,4 @@ def read_table(
         real = [i for i in table.cells if table.names[i] or not table.column(i).among([""]).all()]
         cells = {new: table.cells[i] for new, i in enumerate(real)}
         table = replace(table, names=[table.names[i] for i in real], cells=cells)
-    return chosen.describe(table) if len(table) else table
+    return table

@@ -13,7 +13,7 @@ import pandas as pd
 from jaxsched.errors import InputError
 from jaxsched.errors import counted as counted
 from jaxsched.formats.cells import Column
-from jaxsched.formats.times import LIKE_A_DURATION
+from jaxsched.formats.times import LIKE_A_DURATION, unit_in
 from jaxsched.runtime.files import replacing
 
 BLANK = "blank"  # Blank rows are counted only towards the limit on rows.
@@ -66,9 +66,10 @@ class Request:
     options: TableOptions
     known: frozenset[str]  # the `name_key` of each column that the caller expects
     only_known: bool
+    helpful: frozenset[str] = frozenset()  # likewise, of columns that are read if the file happens to have them
 
     def wants(self, name: str) -> bool:
-        return not self.only_known or name_key(name) in self.known
+        return not self.only_known or name_key(name) in self.known or name_key(name) in self.helpful
 
     def wanted(self, names: Sequence[str]) -> list[int]:
         """Which of these columns to read: at least one, so that the rows can be counted."""
@@ -89,6 +90,8 @@ class Table:
     unknown: str | None = None  # the format's own word for a missing value
     format: str = ""
     roles: Mapping[str, str] = field(default_factory=dict)  # the columns that a trace's roles have in this format
+    units: Mapping[str, str] = field(default_factory=dict)  # by column, where the format fixes a unit of time
+    unfiltered: "Table | None" = None  # the table before --where
     notes: Sequence[str] = ()  # what a reader of the results should know
     facts: Mapping[str, Any] = field(default_factory=dict)  # for a trace's `origin`
 
@@ -120,7 +123,13 @@ class Table:
         name, values = self.names[index], self.cells[index]
         if self.unknown:
             values = values.mask(values == self.unknown, "")
-        return Column(self.path, name or f"column {index + 1}", values, self.rows, self.separator)
+        unit = next((unit for other, unit in self.units.items() if name_key(other) == name_key(name)), unit_in(name))
+        return Column(self.path, name or f"column {index + 1}", values, self.rows, self.separator, unit)
+
+    def with_columns(self, columns: Mapping[str, pd.Series]) -> "Table":
+        """The table with these columns added, or in place of those of the same names."""
+        names = [*self.names, *(name for name in columns if name not in self.names)]
+        return replace(self, names=names, cells=self.cells | {names.index(name): columns[name] for name in columns})
 
     def without(self, rows: np.ndarray, reason: str) -> "Table":
         """The table less the rows that a mask marks, which are counted as skipped."""

@@ -23,8 +23,17 @@ _AMOUNT = r"(?![1-9]\d{0,2},\d{3}\D)(\d+(?:[.,]\d*)?(?:e-?\d\d?)?|\.\d+)"
 WITH_UNITS = re.compile("(?:pt|p(?=\\d+d))?" + "".join(rf"(?:t?{_AMOUNT}\s?(?:{unit}),? ?)?" for unit in UNITS))
 # Roughly any of these spellings, in either case.
 LIKE_A_DURATION = rf"{CLOCK}|{MINUTES}|(pt?)?(t?[.,]?\d[\d.,e-]*\s?({'|'.join(UNITS)}),? ?)+"
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "min": 1 / 60, "hours": 1 / 3600, "days": 1 / 86400}
 # nginx lists the time of each server that it tried.
 TRIES = r"(?:\d+\.\d{3}|-)(?:(?:,| :) (?:\d+\.\d{3}|-))+"
+
+
+def unit_in(name: str) -> str | None:
+    """The unit of time that ends a column's name, as in duration_ms, latencyMs or "Wait (min)"."""
+    last = re.findall(r"[A-Z]?[a-zµ]+|[A-Z]+", name)[-1:] * (name != "msec")  # nginx's $msec is in seconds
+    spellings = {"ms": "ms|msecs?|milli(s.*)?", "us": "[uµ]s|usecs?|micro(s.*)?", "ns": "ns|nsecs?|nano(s.*)?"}
+    spellings |= {"min": "min(s|utes)?", "hours": "h(ou)?rs"}
+    return next((unit for unit, words in spellings.items() if last and re.fullmatch(words, last[0], re.I)), None)
 
 
 def in_words(seconds: float) -> str:
@@ -65,7 +74,7 @@ def has_units(column: Column) -> bool:
         return column.values.dtype.kind == "m"
     text = column.text().iloc[:1000]
     timed = matches(text, f"(?i){LIKE_A_DURATION}")
-    return bool(timed.sum() > (matches(text, r"[\d.,]*[1-9].*") & ~timed).sum())
+    return bool(timed.sum() > matches(text, r"[\d.,]*[1-9][\d.,' eE+-]*").sum())
 
 
 def durations(column: Column) -> np.ndarray:

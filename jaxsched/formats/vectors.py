@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxsched.batch.instance import MAX_RESOURCES, MAX_SIZE
 from jaxsched.errors import InputError
@@ -30,6 +31,8 @@ UNITS = {
     **{f"{prefix}B": factor for prefix, factor in _MULTIPLES.items()},
 }
 _UNIT = "|".join(filter(None, UNITS))
+ABSENT = ["", "-", "<none>"]
+FINISHED = ["succeeded", "failed", "completed", "evicted"]  # a pod that has ended holds no resources
 EXAMPLE = "cpu=96,memory=384Gi"
 
 
@@ -60,7 +63,7 @@ def parse_resources(capacity: object) -> list[Resource]:
 
 
 def _check_units(column: Column, resource: Resource, units: np.ndarray, amounts: list[Decimal]) -> None:
-    """Refuse what Kubernetes would read as bytes or thousandths of one, where hardly anyone means that."""
+    """Refuse quantities whose unit, or lack of one, is far from the capacity's, such as `512m` of memory."""
     large = np.isin(units, [unit for unit, factor in UNITS.items() if factor > 1])
     if large.any() and not resource.unit and np.median(np.array(amounts, float)[large]) > resource.capacity:
         mend = f"give the capacity one too, as in {resource.name}={resource.capacity:g}{units[large][0]}"
@@ -80,19 +83,22 @@ def _check_units(column: Column, resource: Resource, units: np.ndarray, amounts:
 
 
 def _lists_containers(table: Table, indices: list[int]) -> bool:
-    """Whether commas part the requests of a pod's containers, as in kubectl's `500m,100m`, and are no decimal marks."""
+    """Whether commas separate the requests of a pod's containers, as in kubectl's `500m,100m`."""
     columns = [table.column(i) for i in indices]
     if any(matches(column.text(), rf".*(\d({_UNIT})|<none>),.+").any() for column in columns):
         return table.separator != ";"  # semicolons go with decimal commas
-    for column in columns if table.format == "spaces" else ():
-        if (commas := matches(column.text(), ".*,.*")).any():
-            raise column.fault(commas, "may be a decimal or the requests of two containers; write one number")
+    # A leading 0 or a unit shows that commas are decimal marks, and groups of three digits are thousands.
+    decimal = table.separator == ";" or any(matches(each.text(), r"0,\d+|\d+,\d+ ?\pL+").any() for each in columns)
+    for column in () if decimal else columns:
+        listed = matches(column.text(), r"[\d.]+(,[\d.]+)+") & ~matches(column.text(), r"\d{1,3}(,\d{3})+(\.\d+)?")
+        if listed.any():
+            raise column.fault(listed, "may be a decimal or the requests of two containers; write one number")
     return False
 
 
 def _amounts(column: Column, resource: Resource) -> list[Decimal]:
     """Quantities with their units multiplied out. Like Kubernetes, it takes an absent request for 0."""
-    if (absent := column.among(["", "-", "<none>"])).any():
+    if (absent := column.among(ABSENT)).any():
         count = f"{absent.sum():,} of {len(absent):,} rows, first in row {column.rows[absent][0]}"
         warn(column.path, f"{column.name} is empty in {count}; that counts as 0")
     text = column.text().mask(absent, "0")
@@ -106,16 +112,25 @@ def _amounts(column: Column, resource: Resource) -> list[Decimal]:
     return amounts
 
 
-def _without_units(column: Column, resource: Resource, lists: bool) -> Column:
-    """A column of quantities as exact plain numbers. With `lists`, a cell is the sum of what its commas part."""
+def _parts(column: Column, resource: Resource, lists: bool) -> list[list[Decimal]]:
+    """The quantities in each cell, of which there may be several if `lists` is true."""
     cells = [cell.split(",") if lists else [cell] for cell in column.text().tolist()]
     counts, parts = list(map(len, cells)), text_cells([part.strip() for cell in cells for part in cell])
     each = iter(_amounts(replace(column, values=parts, rows=np.repeat(column.rows, counts)), resource))
-    amounts = [reduce(add, islice(each, count)) for count in counts]
+    return [list(islice(each, count)) for count in counts]
+
+
+def _requests(table: Table, index: int, resource: Resource, lists: bool) -> pd.Series:
+    """Each pod's request as an exact plain number: its containers' sum, or its largest init container's if more."""
+    amounts = [reduce(add, parts) for parts in _parts(table.column(index), resource, lists)]
+    if (init := table.find(f"init {table.names[index]}")) is not None:
+        column = table.column(init)
+        column = replace(column, values=column.text().mask(column.among(ABSENT), "0"))
+        amounts = [max(amount, *parts) for amount, parts in zip(amounts, _parts(column, resource, True), strict=True)]
     # Digits and an exponent read the same whatever the file's decimal mark.
     powers = [min(int(amount.as_tuple().exponent), 0) for amount in amounts]
     spelled = [f"{x.scaleb(-power):f}" + f"e{power}" * bool(power) for x, power in zip(amounts, powers, strict=True)]
-    return replace(column, values=text_cells(spelled))
+    return text_cells(spelled)
 
 
 def _plain(resources: list[Resource], table: Table) -> Table:
@@ -123,8 +138,12 @@ def _plain(resources: list[Resource], table: Table) -> Table:
     if len(set(indices)) < len(indices):
         twice = next(table.names[i] for i in indices if indices.count(i) > 1)
         raise InputError(f"--capacity names {twice} twice; give each resource once")
+    for index in (index for index in map(table.find, ("phase", "status")) if index is not None):
+        table = table.without(table.column(index).among(FINISHED), "for pods that have ended")
+    if not len(table):
+        raise InputError(f"{table.path} has only pods that have ended")
     lists, pairs = _lists_containers(table, indices), zip(indices, resources, strict=True)
-    plain = {i: _without_units(table.column(i), resource, lists).values for i, resource in pairs}
+    plain = {i: _requests(table, i, resource, lists) for i, resource in pairs}
     return replace(table, cells={**table.cells, **plain})
 
 

@@ -77,7 +77,114 @@ def test_haproxy_lengths_leave_out_the_queue(read):
         f"{start}2001:db8::7:5101 [07/Apr/2024:10:00:02.000] web shop/<NOSRV> 0/-1/-1/-1/0 503 21 - - SC--\n"
         f"{start}203.0.113.9:5102 [07/Apr/2024:10:00:03.000] db db/b 500/2/2502 4096 -- 1/1/0/0/0 0/0\n"
     )
-    assert jobs(read(log, "haproxy.log")) == ([0, 1.75], [0.12, 2], 2)
+    assert jobs(read(log, "haproxy.log")) == ([0, 1.75], [0.126, 2], 2)
+    assert read(log, "haproxy.log", {"length": "server_time"}).length.tolist() == [0.12, 2]
+
+
+def haproxy(second, middle, request="GET /cart HTTP/1.1"):
+    return f'198.51.100.4:7 [07/Apr/2024:10:00:{second:02}.500] web {middle} 9 - - ---- 1/1/0/0/0 0/0 "{request}"\n'
+
+
+@pytest.mark.parametrize(
+    ("middle", "lengths"),
+    [
+        ("shop/a 0/0/2/-1/5002 504", [0.04, 5]),  # it timed out at the server
+        ("shop/a 0/0/2/30/4002 200", [0.04, 4]),  # its body was streamed
+        ("shop/a shop.example TLSv1.3 0/0/0/70/70 200", [0.04, 0.07]),
+        ("shop/<CACHE> 0/0/0/0/0 200", [0.04]),
+        ("shop/a 0/900/-1/-1/900 503", [0.04]),
+    ],
+)
+def test_haproxy_counts_all_the_time_for_which_a_server_was_held(read, middle, lengths):
+    assert read(haproxy(1, "shop/a 0/0/0/40/40 200") + haproxy(9, middle), "a.log").length.tolist() == lengths
+
+
+def test_the_path_of_an_absolute_url_has_no_host(read):
+    paths = ("https://shop.example/ping?x=1", "https://shop.example/cart", "/ping")
+    log = "".join(haproxy(i, "shop/a 0/0/0/40/40 200", f"GET {path} HTTP/2.0") for i, path in enumerate(paths))
+    assert jobs(read(log, "a.log", where=["path!=/ping"])) == ([0], [0.04], 2)
+
+
+def test_lines_that_would_lose_work_are_refused(read):
+    early, whole = haproxy(1, "shop/a 0/0/0/40/+40 200"), haproxy(2, "shop/a 0/0/0/40/40 200")
+    for log in early, "198.51.100.4:7 [07/Apr/2024:10:00:01.500] db db/a 0/2/+2 +0 -- 1/1/1/1/0 0/0\n":
+        with pytest.raises(js.InputError, match="row 1.*logasap"):
+            read(log, "a.log")
+    assert read(early, "a.log", {"length": "server_time"}).length.tolist() == [0.04]
+    with pytest.raises(js.InputError, match="row 2 is a request in another format"):
+        read(whole + haproxy(3, "shop/a took=40 200") + whole, "a.log")
+
+
+ENVOY = '[2024-04-07T10:00:0{}.250Z] "POST /pay HTTP/2" {} 31 77 {} 12 "-" "app/2" "f3" "shop" "{}"{}\n'
+TRAEFIK = '192.0.2.4 - - [07/Apr/2024:10:00:0{} +0000] "GET / HTTP/1.1" 200 7 "-" "app/2" 8 "shop@file" {} {}ms\n'
+ROWS = (1, 300, "10.0.0.1:80"), (2, 0, "-"), (4, 900, "10.0.0.2:80")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda at, ms, to: ENVOY.format(at, "200 -", ms, to, ""),
+        lambda at, ms, to: ENVOY.format(at, "503 UF" if to == "-" else "504 UT", ms, "10.0.0.1:80", ""),
+        lambda at, ms, to: ENVOY.format(at, '200 - via_upstream - "-"', ms, to, " outbound|80||shop 10.0.0.9:4 - -"),
+        lambda at, ms, to: TRAEFIK.format(at, f'"http://{to}"' if ms else '"-"', ms),
+        lambda at, ms, to: nginx(10 + at, f' rt={ms / 1000:.3f} {1712476810 + at + ms / 1000:.3f} ua="{to}"'),
+        lambda at, ms, to: nginx(10 + at, f' "{to}" 0.000 {ms / 1000:.3f} {1712476810 + at + ms / 1000:.3f}'),
+        lambda at, ms, to: json.dumps({"start_time": f"2024-04-07T10:00:0{at}Z", "duration": ms, "upstream_host": to}),
+        lambda at, ms, to: json.dumps(
+            {"StartUTC": f"2024-04-07T10:00:0{at}Z", "Duration": ms * 10**6, "ServiceAddr": to}
+        ),
+        lambda at, ms, to: json.dumps(
+            {"msec": 1712476800 + at + ms / 1000, "request_time": ms / 1000, "upstream_addr": to}
+        ),
+    ],
+    ids=["envoy", "flags", "istio", "traefik", "nginx", "nginx bare", "envoy json", "traefik json", "nginx json"],
+)
+def test_each_proxy_gives_arrivals_responses_and_servers(read, line):
+    trace = read("\n".join(line(*row).strip() for row in ROWS), "access.log")
+    assert jobs(trace) == ([0, 3], [0.3, 0.9], 1) and "server" in trace.origin["columns"]
+
+
+SPANS = [
+    ("1", None, "gate", 0, 900),
+    ("2", "1", "cart", 1, 300),
+    ("3", "2", "cart", 2, 100),
+    ("4", None, "gate", 5000, 400),
+]
+
+
+def jaeger():
+    spans = [
+        {
+            "traceID": "t",
+            "spanID": own,
+            "startTime": (1712476800000 + at) * 1000,
+            "duration": ms * 1000,
+            "processID": name,
+        }
+        | {"references": [{"refType": "CHILD_OF", "spanID": parent}] * bool(parent)}
+        for own, parent, name, at, ms in SPANS
+    ]
+    processes = {name: {"serviceName": name} for name in ("gate", "cart")}
+    return json.dumps({"data": [{"traceID": "t", "spans": spans, "processes": processes}]}, indent=1)
+
+
+def opentelemetry():
+    def line(own, parent, name, at, ms):
+        times = {
+            "startTimeUnixNano": f"{1712476800000 + at}000000",
+            "endTimeUnixNano": f"{1712476800000 + at + ms}000000",
+        }
+        resource = {"attributes": [{"key": "service.name", "value": {"stringValue": name}}]}
+        span = {"traceId": "t", "spanId": own, "parentSpanId": parent or ""} | times
+        return json.dumps({"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": [span]}]}]})
+
+    return "\n".join(line(*span) for span in SPANS)
+
+
+@pytest.mark.parametrize(("content", "service"), [(jaeger(), "serviceName"), (opentelemetry(), "service.name")])
+def test_a_span_is_a_job_unless_it_is_inside_another(read, content, service):
+    assert jobs(read(content, "spans.json")) == ([0, 5], [0.9, 0.4], 2)
+    assert jobs(read(content, "spans.json", where=[f"{service}=cart"])) == ([0], [0.3], 3)
 
 
 SACCT = [
@@ -104,7 +211,29 @@ def test_sacct_steps_are_no_jobs(read, log):
     trace = read(log, "sacct.txt", columns)
     assert (jobs(trace), trace.deadline.tolist()) == (([0, 600], [86430, 120], 3), [172800, float("inf")])
     assert jobs(read(log, "sacct.txt", columns, where=["State=completed"])) == ([0], [86430], 4)
-    assert jobs(read(log, "sacct.txt", format="sacct")) == ([0, 60, 120], [86430, 120, 0], 2)
+    assert jobs(read(log, "sacct.txt")) == ([0, 60, 120], [86430, 120, 0], 2)
+
+
+def test_sacct_limits_are_minutes_and_unfinished_jobs_are_skipped(read):
+    log = "JobID|Submit|Start|ElapsedRaw|TimelimitRaw|State\n" + "".join(
+        f"{i}|2024-04-07T10:0{i}:00|2024-04-07T12:00:00|90|30|{state}\n"
+        for i, state in enumerate(("TIMEOUT", "RUNNING", "PENDING", "COMPLETED"))
+    )
+    trace = read(log, "export.csv", {"deadline": "TimelimitRaw"})
+    assert (jobs(trace), trace.deadline.tolist()) == (([0, 180], [90, 90], 2), [1800, 1800])
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("JobID|Submit|Elapsed\n1|0|00:10:00\n2|5|12-03:00:+\n", r"row 3: Elapsed '12-03:00:\+' seems cut short"),
+        ("JobName|Submit|Elapsed\nfold|0|00:10:00\nbatch|5|00:10:00\n", "job steps.*-X"),
+        ("JobID|Submit|Elapsed\n4815162342_+|0|00:10:00\n4815162342_+|5|00:10:00\n", "row 3.*id cut short"),
+    ],
+)
+def test_what_sacct_cut_or_left_out_is_named(read, log, cause):
+    with pytest.raises(js.InputError, match=cause):
+        read(log, "sacct.txt")
 
 
 def test_without_a_header_columns_are_numbered(read):
@@ -268,11 +397,14 @@ def test_a_workbook_with_a_cover_a_title_and_typed_cells(read):
     book.save(file)
     with pytest.warns(js.InputWarning, match="read the sheet 'Jobs' and not Sheet"):
         assert jobs(read(file.getvalue(), "a.xlsx")) == ([0, 2], [90000, 1.5], 0)
+    book.copy_worksheet(sheet)
+    book.save(twice := io.BytesIO())
+    with pytest.raises(js.InputError, match="several sheets"):
+        read(twice.getvalue(), "a.xlsx")
     with pytest.raises(js.InputError, match="not a whole Excel workbook"):
         read(file.getvalue()[:-50], "a.xlsx")
 
 
-@pytest.mark.filterwarnings("default::jaxsched.InputWarning")
 def test_a_command_first_says_what_it_read(cli, saved):
     path = saved("a|0|100|ok\nb|0|300|ok\nc|30|-|ok\nd|60|200|ok\ne|61|9|lost\n", "jobs.log")
     flags = "--no-header --column arrival=2 --column length=3 --where 4=ok --speed 1000 --fleet 1 --policy earliest"
@@ -283,8 +415,6 @@ def test_a_command_first_says_what_it_read(cli, saved):
         "The span is 60 s, and the mean length is 0.2 s. "
         "Skipped 2 rows: 1 whose column 4 is not ok, 1 with a missing or negative length."
     )
-    assert ran.err.splitlines()[1].startswith("warning:")
-    assert ran.err.count("come in steps") == 1
     twice = cli("compare", path, "--column", "length=2", *flags.split())
-    assert "--column gives length as 2 and 3; only 3 is used" in twice.err
+    assert "--column gives length as 2 and as 3" in twice.refusal
     assert "--no-header needs a trace" in cli("compare", "--no-header").refusal

@@ -23,6 +23,9 @@ def test_the_requests_of_a_pods_containers_add_up(saved):
 def test_a_comma_that_may_be_either_is_refused(saved):
     with pytest.raises(InputError, match="row 3: CPU '1,2' may be a decimal or the requests of two containers"):
         read(saved("NAME  CPU  MEMORY\nweb  1  2Gi\ndb  1,2  8Gi\n"), format="spaces")
+    with pytest.raises(InputError, match="row 2: cpu '2,4' may be"):
+        read(saved('pod,cpu,memory\ndb,"2,4",8Gi\n'))
+    assert read(saved('pod,cpu\ndb,"2,5"\ndns,"0,5"\n'), "cpu=4")[1] == [[2.5], [0.5]]
     with pytest.raises(InputError, match="row 3: memory"):
         read(saved("name;cpu;memory\nweb;0,5;2Gi\ndb;1;8Gi,1Gi\n"))
 
@@ -47,3 +50,19 @@ def test_millicores_against_a_capacity_in_millicores_with_no_unit_are_refused(sa
         read(path, "cpu=96000")
     assert read(path, "cpu=96000m")[1] == read(path, "cpu=1024")[1] == [[2], [0.5]]
     assert read(saved("pod,cpu\ndns,3m\n"), "cpu=96")[1] == [[0.003]]
+
+
+def test_instances_are_counted_and_pods_that_have_ended_are_not(saved):
+    text = 'pod,Status,cpu,init_cpu,instances\nweb,Running,1,,2\nseed,Completed,9,,1\ndb,Pending,2,"500m,3",1\n'
+    assert read(saved(text), "cpu=4") == (["web", "web", "db"], [[1], [1], [3]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "NODE,POD,CPU\n*,*,5\noak,*,5\noak,web,3\noak,db,2\n",
+        "NODE,POD,CONTAINER,CPU\noak,*,*,5\noak,web,*,3\noak,web,app,2\noak,web,log,1\noak,db,*,2\noak,db,sql,2\n",
+    ],
+)
+def test_starred_subtotals_are_no_pods(saved, text):
+    assert read(saved(text), "cpu=4") == (["web", "db"], [[3], [2]])

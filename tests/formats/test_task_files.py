@@ -4,11 +4,16 @@ import gzip
 
 import pytest
 
-from jaxsched import InputError, InputWarning, read_instances
+from jaxsched import InputError, read_instances
 from jaxsched.formats.instances import describe_instances, read_named_instances
 
-pytestmark = pytest.mark.filterwarnings("default::jaxsched.InputWarning")
+pytestmark = pytest.mark.filterwarnings("error::jaxsched.InputWarning")
 TASKS = "task,size\nbuild,1200.5\ntest,30\nship,7.25\n"
+JUNIT = """<?xml version="1.0" encoding="UTF-8"?>
+<testsuites time="1202.5"><testsuite><testsuite time="1200.5">
+  <testcase classname="cart" name="adds" time="1,200.5"><failure>a &lt; b</failure></testcase>
+  <testcase classname="cart" name="empties"><skipped/></testcase>
+</testsuite><testcase classname="pay" name="adds" time="2"/></testsuite></testsuites>"""
 MATRIX = [[4, 2.5], [1, 9], [3, 3]]
 
 
@@ -72,9 +77,9 @@ def test_bin_packing_layouts(saved):
 
 
 @pytest.mark.parametrize(("text", "row"), [("size\n\n1\n2\n", 2), ('size\n1\n""\n2\n\n', 3)])
-def test_a_blank_in_a_lone_column_is_pointed_out(saved, text, row):
-    with pytest.warns(InputWarning, match=f"row {row}: blank"):
-        assert only(saved(text), "makespan", nodes=2).sizes.tolist() == [1, 2]
+def test_a_blank_in_a_lone_column_is_refused(saved, text, row):
+    with pytest.raises(InputError, match=f"row {row} is blank"):
+        only(saved(text), "makespan", nodes=2)
 
 
 def test_columns_can_be_chosen(saved):
@@ -84,8 +89,9 @@ def test_columns_can_be_chosen(saved):
 
 
 def test_brauns_matrices_without_a_header(saved):
-    with pytest.warns(InputWarning, match="512 tasks on 16 nodes"):
-        assert only(saved("1.5\n" * 8192, "u.0"), "unrelated-makespan").sizes.shape == (512, 16)
+    assert only(saved("1.5\n" * 8192, "u_i_lolo.0"), "unrelated-makespan").sizes.shape == (512, 16)
+    with pytest.raises(InputError, match="--nodes"):
+        only(saved("1.5\n" * 8192, "mine.txt"), "unrelated-makespan")
 
 
 @pytest.mark.parametrize(
@@ -106,6 +112,11 @@ def test_brauns_matrices_without_a_header(saved):
         ("makespan", "t.csv", "task,size\na,512M\nb,20M\n", "'512M' is not a duration"),
         ("makespan", "t.csv", "task,5\nb,6\n", "put a header"),
         ("makespan", "t.csv", "task,cpu,gpu\na,1,2\n", "--column"),
+        ("makespan", "t.csv", "file,size,duration_s\na.py,900,10\n", "size or duration_s"),
+        ("makespan", "t.csv", "task,size,amount\na,9,2\n", "does amount count the tasks"),
+        ("makespan", "t.csv", "task,size\na,4\nb,5\nc,2\nIn all,11", "row 5: 'In all' is the sum of the other"),
+        ("makespan", "t.csv", "task,size\na,4\nb,5\nAverage,4.5", "'Average' is not the sum"),
+        ("makespan", "t.xml", JUNIT[:-9], "not XML"),
         ("makespan", "t.csv", "size\n" + "1\n" * 100_001, "100,000"),
         ("unrelated-makespan", "t.csv", "task,cpu,gpu\na,1,2\nb,3\n", "row 3 has 2 cells"),
         ("unrelated-makespan", "t.csv", "task,cpu,gpu\na,1,2\nb,3,x\n", "row 3: gpu 'x'"),
@@ -136,7 +147,6 @@ def test_bad_files_name_the_cause(saved, problem, name, text, message):
         read_instances(saved(text, name), problem, nodes=2 if problem == "makespan" else None)
 
 
-@pytest.mark.filterwarnings("error::jaxsched.InputWarning")
 @pytest.mark.parametrize(
     ("text", "name", "options", "sizes"),
     [
@@ -149,6 +159,10 @@ def test_bad_files_name_the_cause(saved, problem, name, text, message):
         ("part,Qty,width\nshelf,2,60\nspare,0,9\nleg,1,40\nTotal,3,\n", "t.csv", {}, [60, 60, 40]),
         ("part,n,width\nshelf,2,60\n", "t.csv", {"columns": ["count=n"]}, [60, 60]),
         ("part,qty,size\nshelf,2,60\n", "t.csv", {"columns": ["count=", "size"]}, [60]),
+        ("task,size,Count\na,7,2\nb,3,1\n", "t.csv", {}, [7, 7, 3]),
+        ("task,size,num_jobs,gpu_count\na,7,2,3\n", "t.csv", {}, [7, 7]),
+        (JUNIT, "report.xml", {}, [1200.5, 0, 2]),
+        (JUNIT, "report.xml", {"where": ["classname=cart"]}, [1200.5, 0]),
         ("task,quantity\na,2\nb,3\n", "t.csv", {}, [2, 3]),
         ('{\n "a.py::test[1]": 3.5,\n "test": 1e-05\n}', ".test_durations", {}, [3.5, 1e-5]),
         ('[["a.py::x", 3.5], ["a.py::y", 2]]', "d.json", {}, [3.5, 2]),
@@ -180,29 +194,26 @@ def test_cutting_stock(saved, text, name):
 
 
 @pytest.mark.parametrize(
-    ("rows", "sizes", "warning"),
+    ("rows", "sizes"),
     [
-        ("Total,9\na,4\nb,5", [4, 5], "left out 'Total'"),
-        ("a,3.33\nb,3.33\nc,3.33\nTOTAL:,10.00", [3.33] * 3, "left out"),
-        ("a,1\nb,2\nSubtotal,3\nc,4\nd,5\nSubtotal,9\nGrand Total,12", [1, 2, 4, 5], "left out"),
-        ("a,4\nb,5\n,9", [4, 5], "left out"),
-        ("a,4\nb,5\nc,2\nTotaal,11", [4, 5, 2, 11], "'Totaal' in row 5 is the sum of the other tasks"),
-        ("a,4\nsum,7\nb,5", [4, 7, 5], "'sum' is not the sum of the others, so it is kept"),
+        ("Total,9\na,4\nb,5", [4, 5]),
+        ("a,3.33\nb,3.33\nc,3.33\nTOTAL:,10.00", [3.33] * 3),
+        ("a,1\nb,2\nSubtotal,3\nc,4\nd,5\nSubtotal,9\nGrand Total,12", [1, 2, 4, 5]),
+        ("a,4\nb,5\n,9", [4, 5]),
+        ("a,4\nb,5\nc,2\nTotaal,11", [4, 5, 2]),
+        ("a,4\nb,5\nc,2\nd,11", [4, 5, 2, 11]),
+        ("a,4\ncart total,7\nb,5", [4, 7, 5]),
     ],
 )
-def test_totals_are_no_tasks(saved, rows, sizes, warning):
-    with pytest.warns(InputWarning, match=warning):
-        assert only(saved("task,size\n" + rows), "makespan", nodes=2).sizes.tolist() == sizes
+def test_totals_are_no_tasks(saved, rows, sizes):
+    assert only(saved("task,size\n" + rows), "makespan", nodes=2).sizes.tolist() == sizes
 
 
 def test_the_account_names_the_column_taken_and_the_one_left(saved):
-    path = saved("file,size,duration_s,count\na.py,900,10,3\n# b.py,1,1,1\nc.py,100,6,2\n")
-    with pytest.warns(InputWarning) as warned:
-        found = read_named_instances(path, "makespan", 2, None, None)
-    assert [str(each.message).split("pass ")[1] for each in warned] == ["--column duration_s", "--column count=count"]
-    assert describe_instances(found) == (
+    path = saved("file,size,test_count\na.py,900,3\n# b.py,1,1\nc.py,100,2\n")
+    assert describe_instances(read_named_instances(path, "makespan", 2, None, None)) == (
         "Read 2 tasks from tasks.csv, with a mean size of 500. It takes sizes from 'size'; names from 'file'. "
-        "Not used: 'duration_s', 'count'. Skipped 1 row commented out."
+        "Not used: 'test_count'. Skipped 1 row commented out."
     )
 
 

@@ -105,13 +105,14 @@ def test_scores_can_be_maximized(tmp_path):
         "Read 1 instance from features.csv and costs.csv, with 1 feature (size) and 2 algorithms (forest, tree). "
         "The mean minus score is -0.8, and lower is better."
     )
-    with pytest.warns(InputWarning, match="--maximize"):
+    with pytest.raises(InputError, match="--maximize"):
         jaxsched.read_examples(*paths)
 
 
-def test_an_empty_cost_is_an_algorithm_that_does_not_apply_and_says_so(tmp_path):
-    with pytest.warns(InputWarning, match="lacks 1 of its costs"):
-        examples = jaxsched.read_examples(*tables(tmp_path, costs=COSTS.replace("9.5", "")))
+def test_an_algorithm_that_does_not_apply_must_be_marked_so(tmp_path):
+    with pytest.raises(InputError, match="penalty for a timeout"):
+        jaxsched.read_examples(*tables(tmp_path, costs=COSTS.replace("9.5", "")))
+    examples = jaxsched.read_examples(*tables(tmp_path, costs=COSTS.replace("9.5", "N/A")))
     assert examples.applicable.tolist() == [[True, True], [True, True], [False, True]]
 
 
@@ -122,7 +123,7 @@ def test_an_empty_cost_is_an_algorithm_that_does_not_apply_and_says_so(tmp_path)
         (FEATURES, COSTS + "d,1,1\ne,1,1\n", "costs.csv has instance 'd' and 1 more"),
         (FEATURES + "b,1,1\n", COSTS, "row 5: instance 'b' is on an earlier row"),
         (FEATURES, COSTS.replace("9.5", "timeout"), "row 2: exact 'timeout' is not a number"),
-        (FEATURES, COSTS.replace("9.5,2", ","), "'b' has no cost at all"),
+        (FEATURES, COSTS.replace("9.5,2", "-,-"), "'b' has no cost at all"),
         (FEATURES, COSTS.replace("quick", "exact"), "two columns are called 'exact'"),
         (FEATURES, "instance,exact\nb,1\n=c,1\n007,4\n", "at least two algorithms"),
         (COSTS, COSTS, "a cost cannot be a feature"),
@@ -270,7 +271,7 @@ def test_tables_join_on_names_and_not_on_row_numbers(tmp_path, numbering):
     assert (examples.features.tolist(), examples.costs.tolist()) == ([[10], [20]], [[1, 2], [3, 4]])
 
 
-@pytest.mark.parametrize(("header", "warning"), [("a,1,2", "add a header"), ("instance,acc_x,acc_y", "--maximize")])
-def test_a_header_that_may_mislead_gets_a_warning(tmp_path, header, warning):
-    with pytest.warns(InputWarning, match=warning):
+@pytest.mark.parametrize(("header", "mend"), [("a,1,2", "add a header"), ("instance,acc_x,acc_y", "--maximize")])
+def test_a_header_that_may_mislead_is_refused(tmp_path, header, mend):
+    with pytest.raises(InputError, match=mend):
         from_text(tmp_path, "instance,rows\nb,10\nc,20\n", f"{header}\nb,3,4\nc,1,2\n")

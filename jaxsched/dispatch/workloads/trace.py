@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxsched.dispatch.model.checks import MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, Sharing, shared_prefixes
 from jaxsched.errors import InputError
@@ -50,7 +51,8 @@ class Trace:
     output_tokens: np.ndarray | None = None
     prefixes: Prefixes | None = None
     measured_ttft: np.ndarray | None = None  # the log's seconds from arrival to first token; NaN where it has none
-    measured_response: np.ndarray | None = None  # and to the last token
+    measured_response: np.ndarray | None = None  # and to the last token, or the end of the response
+    served_by: Fleet | None = None  # the fleet that made the log, if the lengths were recovered from its responses
 
     def __repr__(self) -> str:
         deadlines = "with" if self.has_deadline else "no"

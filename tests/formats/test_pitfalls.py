@@ -1,16 +1,16 @@
-"""No row is lost unseen, a file that misleads gets a question, and one past the limits gets a refusal."""
+"""No row is lost unseen, and a file that would mislead, or is past the limits, is read right or refused."""
 
 import csv
 import gzip
 import io
-import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsched as js
-from jaxsched.formats import delimited, opening
+from jaxsched.formats import opening
 
 pytestmark = pytest.mark.filterwarnings("error::jaxsched.InputWarning")
 
@@ -29,8 +29,9 @@ def test_a_stray_quote_swallows_no_row(read, separator, names):
 def test_quotes_that_pair_up_across_rows(read):
     log = 'arrival,length,name\n0,1,"first\n1,1,b\n2,1,nail 5"\n'
     assert read(log.replace(",", "|")).jobs == 3
-    with pytest.warns(js.InputWarning, match="quotes join lines"):
-        assert read(log).jobs == 1
+    with pytest.raises(js.InputError, match="quotes join the lines"):
+        read(log)
+    assert read('arrival,length,name\n0,1,"first\nthen, at last, this"\n').jobs == 1
 
 
 @given(st.lists(st.text('ab ,"\n#', max_size=12), min_size=1, max_size=30), st.integers(20, 200))
@@ -40,7 +41,6 @@ def test_any_cell_that_csv_writes_leaves_its_row_whole_across_blocks(tmp_path_fa
     path.write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(opening, "BLOCK", block)
-        patch.setattr(delimited, "warn", lambda *_: None)
         trace = js.read_trace(path)
     assert (trace.length.tolist(), trace.skipped) == (list(range(1, len(notes) + 1)), 0)
 
@@ -79,6 +79,20 @@ def test_every_row_is_a_job_or_counted(read):
         (table("1.71248E+12", "1.71249E+12"), {"time_unit": "ms"}, "lost most of its digits"),
         (table("59:58.3", "59:59.1"), {}, "--date-format"),
         ("arrival;length\n0;1,200 ms\n", {}, "'1,200 ms'"),
+        (table("2024-04-07", "1970-01-01", "2024-04-08"), {}, "row 3.*54.3 years from the other jobs"),
+        (table(1712476800, 1712476801, 1712476802, 2412476800), {}, "row 5.*from the other jobs"),
+        (table(*range(60), 900_000), {}, "row 62.*10.4 days from the other jobs"),
+        (table(*range(0, 10**9, 10**7)), {}, "spans 31.4 years.*--time-unit"),
+        (table(135959, 140000), {}, "--date-format %H%M%S"),
+        (table(20240430, 20240501), {}, "--date-format %Y%m%d"),
+        (table(45389.25, 45389.5), {}, "--time-unit days or s"),
+        (table("09:00:00", "11:00:00", "09:30:00"), {}, "row 4.*goes back"),
+        ("due_date,arrival,length\n2024-04-07,09:00,5\n", {}, r"--column arrival=due_date\+arrival"),
+        ("metric_name,arrival,length\nvus,0,1\nduration,0,1\n", {}, "--where metric_name=NAME"),
+        ("metric,arrival,length,code\na,0,1,2\nb,0,1,2\n", {"where": ["code=2"]}, "--where metric=NAME"),
+        ("4,5\n" + table(6), {}, "row 1 looks like data, above the header"),
+        ("arrival,length,task,Parents\n0,1,x,\n0,1,y,x\n", {}, "row 3: Parents 'x' makes this task wait"),
+        ("arrival,length,n\n0,1,2\n", {"columns": {"length": "length", "input_tokens": "n"}}, "only one of them"),
         (table(0), {"format": "yaml"}, "--format must be one of csv"),
     ],
 )
@@ -87,50 +101,60 @@ def test_what_can_be_read_in_two_ways_is_refused(read, content, options, cause):
         read(content, **options)
 
 
-@pytest.mark.parametrize(
-    ("content", "options", "cause"),
-    [
-        (table(0, 0, 1, 1, 2, length=0.05), {}, "steps of 1 s, longer than the mean job, and 50% repeat"),
-        (table("2024-04-07", "1970-01-01", "2024-04-08"), {}, "54.3 years.*row 3"),
-        (table(1712476800, 1712476801, 1712476802, 2412476800), {}, "row 5 has a wrong arrival"),
-        (table(*range(0, 10**9, 10**7)), {}, "spans 31.4 years.*--time-unit"),
-        (table(1712476800, 1712476801), {"time_unit": "ms"}, "--time-unit s"),
-        (table(135959, 140000), {}, "--date-format %H%M%S"),
-        (table(20240430, 20240501), {}, "--date-format %Y%m%d"),
-        (table("09:00:00", "11:00:00", "09:30:00"), {}, "goes back in row 4"),
-        ("day,arrival,length\n2024-04-07,09:00,5\n2024-04-08,10:00,5\n", {}, r"--column arrival=day\+arrival"),
-        ("metric_name,arrival,length\nvus,0,1\nduration,0,1\n", {}, "--where metric_name=NAME"),
-        ("metric,arrival,length,code\na,0,1,2\nb,0,1,2\n", {"where": ["code=2"]}, "--where metric=NAME"),
-        ("arrival,latencyMs\n0,250\n", {"columns": {"length": "latencyMs"}}, "another unit.*--speed 1000"),
-        ("at (ms),length\n250,1\n", {"columns": {"arrival": "at (ms)"}}, "another unit.*--time-unit"),
-        ("arrival,length,slo_ms\n0,1,250\n", {"columns": {"deadline": "slo_ms"}}, "another unit.*250ms"),
-        ("4,5\n" + table(6), {}, "rows above it with values are left out"),
-    ],
-)
-def test_a_log_that_will_mislead_gets_a_warning(read, content, options, cause):
-    with pytest.warns(js.InputWarning, match=cause):
-        trace = read(content, **options)
-    assert re.search(cause, " ".join(trace.origin["warnings"]))
+def test_a_stated_unit_is_obeyed_with_a_warning_if_the_numbers_look_like_unix_time_in_another(read):
+    with pytest.warns(js.InputWarning, match="--time-unit s"):
+        trace = read(table(1712476800, 1712476801), time_unit="ms")
+    assert trace.arrival[-1] == 0.001 and "--time-unit s" in trace.origin["warnings"][0]
+
+
+@pytest.mark.parametrize(("speed", "length"), [(1, 0.25), (1000, 0.25), (2, 0.125), (2000, 0.125)])
+def test_a_columns_name_gives_its_unit(read, speed, length):
+    columns = {"arrival": "at (min)", "length": "tookMs", "deadline": "slo_us"}
+    trace = read("at (min),tookMs,slo_us\n1,250,500000\n3,250,500000\n", "a.csv", columns, speed=speed)
+    assert (trace.arrival[1], trace.length[0], trace.deadline[0]) == (120, length, 0.5)
+
+
+@pytest.mark.parametrize("role", ["arrival", "start"])
+def test_times_of_day_take_the_tables_dates(read, role):
+    log = f"Day,{role},length\n2024-04-07,23:00,5\n2024-04-09,01:00,5\n"
+    assert read(log).arrival.tolist() == [0, 26 * 3600]
 
 
 @pytest.mark.parametrize(("name", "cell"), [("items", 5), ("status", 5), ("p_min_s", 5), ("took_ms", "5000ms")])
-def test_names_that_give_no_other_unit_get_no_warning(read, name, cell):
+def test_names_that_give_no_other_unit_change_nothing(read, name, cell):
     assert read(f"arrival,{name}\n0,{cell}\n", "a.csv", {"length": name}).length.tolist() == [5]
 
 
-def test_ties_that_are_short_beside_the_jobs_get_no_warning(read):
-    assert "warnings" not in read(table(0, 0, 1, 1, 2, length=20)).origin | read(table(0, 0, 0, length=0.1)).origin
+@pytest.mark.parametrize(("spelling", "step"), [("{}", 1), ("17124768{:02}", 1), ("2024-04-07 10:{:02}", 60)])
+def test_rounded_times_do_not_become_bursts(read, spelling, step):
+    ticks = np.sort(np.random.default_rng(0).integers(0, 40, 2000))
+    trace = read(table(*map(spelling.format, ticks), length=0.05))
+    gaps = np.diff(trace.arrival)
+    assert gaps.std() / gaps.mean() == pytest.approx(1, abs=0.08)  # as for Poisson arrivals
+    assert np.abs(trace.arrival - ticks * step).max() < step and "at random" in trace.notes[0]
 
 
-def test_swf_says_what_the_simulation_leaves_out(read):
+@pytest.mark.parametrize(
+    ("times", "length"),
+    [
+        ([0, 0, 1, 1], 0.1),
+        ([0, 60, 120] * 50, 0.1),
+        (["0.000", "1.000"] * 60, 0.1),
+        ([1712476800, 1712476801] * 60, 20),
+    ],
+)
+def test_ties_that_are_meant_or_do_no_harm_stay(read, times, length):
+    assert len(set(read(table(*times, length=length)).arrival)) == len(set(times))
+
+
+def test_the_parts_of_an_swf_job_count_once(read):
     log = "; UnixStartTime: 1712476800\n" + "".join(
-        f"1 60 0 {run} {used} -1 -1 64 -1 -1 {status} 1 1 1 1 1 -1 -1\n"
-        for run, used, status in ((30, 8, 1), (10, -1, 2), (20, 8, 3))
+        f"{job} 60 0 {run} {used} -1 -1 64 -1 -1 {status} 1 1 1 1 1 -1 -1\n"
+        for job, run, used, status in ((1, 30, 8, 1), (1, 10, -1, 2), (1, 20, 8, 3), (2, 7, 1, 3))
     )
-    with pytest.warns(js.InputWarning, match=r"Partial executions \(2 rows\)"):
-        origin = read(log, "a.swf").origin
-    assert (origin["processors"], origin["start"]) == (64, "2024-04-07 08:01:00 UTC")
-    assert read(log, "a.swf", where=["status!=2", "status!=3"]).length.tolist() == [30]
+    trace = read(log, "a.swf")
+    assert (trace.length.tolist(), trace.skipped) == ([30, 7], 2)
+    assert (trace.origin["processors"], trace.origin["start"]) == (64, "2024-04-07 08:01:00 UTC")
 
 
 def test_a_long_unused_cell_is_fine(read):

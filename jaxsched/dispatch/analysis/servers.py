@@ -1,0 +1,175 @@
+"""What a log tells of the servers that made it: their workers or cores, their balancer, and whether requests queued."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import rankdata
+
+from jaxsched.dispatch.analysis.work import Service, in_flight, recover
+
+SAMPLE = 30_000  # requests from which a service is inferred
+OWN_SERVICE = 200  # A server with this many requests may be found to differ from the others.
+WINDOWS = (20, 100)  # numbers of requests over which a drifting scale of the work is averaged
+# These three are in units of log likelihood.
+EVIDENCE = 5.0  # needed to believe in a limit
+EVIDENCE_PER_CHANGE = 0.003  # needed besides, for each request whose work the limit changes
+OVERTAKING = 6.0  # the penalty for a request that jumped a FIFO queue
+SIGNIFICANT = 3.0  # standard errors
+
+
+class Visits(NamedTuple):
+    """Requests at their servers. Times are in seconds."""
+
+    start: np.ndarray
+    end: np.ndarray
+    server: np.ndarray  # an index from 0
+    tick: float  # the resolution of the times
+
+    def take(self, rows: np.ndarray) -> "Visits":
+        return Visits(self.start[rows], self.end[rows], self.server[rows], self.tick)
+
+    def by_server(self) -> list[np.ndarray]:
+        """The rows of each server."""
+        return np.split(np.argsort(self.server, kind="stable"), np.cumsum(np.bincount(self.server))[:-1])
+
+    def busiest(self) -> "Visits":
+        """At most `SAMPLE` consecutive requests: those with the longest responses in all."""
+        order = np.argsort(self.start, kind="stable")
+        total = np.concatenate([[0], np.cumsum((self.end - self.start)[order])])
+        first = int(np.argmax(total[SAMPLE:] - total[:-SAMPLE])) if len(order) > SAMPLE else 0
+        return self.take(order[first : first + SAMPLE])
+
+    def end_to_end(self) -> tuple[np.ndarray, np.ndarray]:
+        """Starts and ends with each server's moved after the previous server's, so that one call treats them all."""
+        shift = self.server * (self.end.max() - self.start.min() + 1) - self.start.min()
+        return self.start + shift, self.end + shift
+
+    def others_present(self) -> np.ndarray:
+        """How many requests each one found at its server. One that ends within a tick counts as gone."""
+        start, end = self.end_to_end()
+        return in_flight(start, np.maximum(end - self.tick / 2, start + self.tick / 1000))
+
+
+def _entropy(values: np.ndarray) -> float:
+    """The differential entropy, by Vasicek's estimator."""
+    values, count = np.sort(values), len(values)
+    reach, index = max(round(count**0.5), 1), np.arange(count)
+    low, high = np.maximum(index - reach, 0), np.minimum(index + reach, count - 1)
+    return float(np.mean(np.log((values[high] - values[low] + 1e-12) * count / (high - low))))
+
+
+def _log_density(work: np.ndarray) -> float:
+    """The log likelihood of amounts of work, in order of arrival, under the distribution that suits them best.
+
+    Their scale may be fixed or may drift. Without the drift, a slow hour at a database would pass for queueing.
+    """
+    logs = np.log(work)
+    entropies = [_entropy(logs)]
+    for window in WINDOWS:
+        sums = np.cumsum(np.concatenate([np.zeros(window + 1), logs - logs.mean()]))
+        entropies.append(_entropy(logs - (sums[window:-1] - sums[: len(logs)]) / window))
+    return float(-len(logs) * min(entropies) - logs.sum())
+
+
+def _scorer(visits: Visits) -> Callable[[Service], float]:
+    """The log likelihood of the logged ends under a service, less the evidence that its limits need.
+
+    A service maps the ends one to one to amounts of work, so the likelihood is that of the work times the map's
+    Jacobian, which is the product of the requests' last speeds.
+    """
+    tick, dither = visits.tick, np.random.default_rng(0).uniform(0.5, 1.5, len(visits.end)) * visits.tick
+    start, end = (times + dither[::-1] / 100 for times in visits.end_to_end())  # breaks ties at random
+    response = end - start
+
+    @cache
+    def score(service: Service) -> float:
+        work, last_speed, misfit = recover(start, end, service, tick)
+        # Rounding may explain a misfit of a tick or two, or a wait with no work after it, so those cost less.
+        only_waited = (work < tick * last_speed) & (response > 3 * tick) & bool(service.workers)
+        overtaking = np.clip(misfit / (3 * tick), 0.25 * only_waited, 1)
+        fit = _log_density(np.where(overtaking < 1, work, response) + dither * last_speed) + np.log(last_speed).sum()
+        needed = EVIDENCE * sum(map(bool, service)) + EVIDENCE_PER_CHANGE * (work < response - tick).sum()
+        return fit - OVERTAKING * overtaking.sum() - needed
+
+    return score
+
+
+def _best_count(score: Callable[[int], float], most: int) -> int:
+    """The count from 1 to `most` with the highest score, on a grid that closes in on it."""
+    low, high = 1, most
+    while True:
+        grid = np.unique(np.geomspace(low, high, 14).round().astype(int)).tolist()
+        at = int(np.argmax([score(count) for count in grid]))
+        if len(grid) > high - low or high - low < 14:
+            return max(range(low, high + 1), key=score)
+        low, high = grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)]
+
+
+def _likeliest(visits: Visits, score: Callable[[Service], float]) -> Service:
+    if not (most := int(visits.others_present().max())):
+        return Service()
+
+    def with_best_workers(cores: int | None) -> Service:
+        return Service(_best_count(lambda count: score(Service(count, cores)), most), cores)
+
+    def with_best_cores(workers: int | None) -> Service:
+        return Service(workers, _best_count(lambda count: score(Service(workers, count)), workers or most))
+
+    queued, shared = with_best_workers(None), with_best_cores(None)
+    if (best := max(Service(), queued, shared, key=score)) == Service():
+        return best
+    # A limit on workers makes the cores seem more than they are.
+    both = max((with_best_workers(-(-(shared.cores or 1) * thirds // 3)) for thirds in (1, 2, 3)), key=score)
+    return max(best, with_best_cores(both.workers), with_best_cores(queued.workers), key=score)
+
+
+def infer_services(visits: Visits) -> list[Service]:
+    """Each server's likeliest service. It is the one that suits all servers best, unless its own requests differ."""
+    sample = visits.busiest()
+    common = _likeliest(sample, _scorer(sample))
+    services = [common] * (visits.server.max() + 1)
+    for server, rows in enumerate(sample.by_server()):
+        if OWN_SERVICE <= len(rows) < len(sample.start):
+            score = _scorer(own := sample.take(rows))
+            if score(best := _likeliest(own, score)) > score(common) + 3 * EVIDENCE:
+                services[server] = best
+    return services
+
+
+def slowdown_in_crowds(visits: Visits, times: np.ndarray) -> float:
+    """How many times longer `times` are on the whole than in the quietest quarter of arrivals; 1 if chance explains it.
+
+    Work does not depend on the requests that came before, and a response time that includes queueing does.
+    """
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        means = np.bincount(visits.server, values) / np.maximum(np.bincount(visits.server), 1)
+        return values - means[visits.server]
+
+    present, logs = visits.others_present(), centred(np.log(times + visits.tick))
+    crowd, ranks = centred(np.log1p(present)), centred(rankdata(times.round(6)))
+    if crowd @ ranks <= SIGNIFICANT * np.sqrt(crowd**2 @ ranks**2) + 1e-6:
+        return 1.0
+    return float(np.exp(-logs[crowd <= np.quantile(crowd, 0.25)].mean()))
+
+
+def infer_balancer(visits: Visits, slots: np.ndarray) -> str:
+    """Which of least connections, round robin, two choices and random the servers seem to have been chosen by."""
+    sample = visits.busiest()
+    each, at = sample.by_server(), slice(None, None, max(len(slots) // 30, 1))
+    now = sample.start[at]
+    held = [np.searchsorted(sample.start[rows], now) - np.searchsorted(np.sort(sample.end[rows]), now) for rows in each]
+    weights = slots[: len(each)]
+    # Some balancers count the new request before they divide by the weight.
+    loads = [(np.array(held) + new) / weights[:, None] for new in (0, 1)]
+    excess = np.minimum(*(load - load.min(axis=0) for load in loads))
+    chosen = excess[sample.server[at], np.arange(len(now))].mean()
+    blind = np.average(excess.mean(axis=1), weights=weights)
+    if chosen < 0.12 * blind:
+        return "least connections"
+    turns = [gaps / gaps.mean() for rows in each if len(gaps := np.diff(rows))]
+    if not turns or np.median(np.abs(np.concatenate(turns) - 1)) < 0.2:
+        return "round robin"
+    return "two choices" if chosen < 0.8 * blind else "random"

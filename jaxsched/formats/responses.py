@@ -1,0 +1,104 @@
+"""From a log's response times to each job's work and the fleet that served it."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsched.dispatch.analysis.servers import Visits, infer_balancer, infer_services, slowdown_in_crowds
+from jaxsched.dispatch.analysis.work import Service, in_flight, recover
+from jaxsched.dispatch.model.checks import MAX_SLOTS
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.errors import InputError, counted
+
+ENOUGH = 100  # requests, for a log with no queueing to tell what its servers can take
+# The slowdown in crowds that is put up with: in times that are taken as work, and in recovered work.
+TOLERATED, TOLERATED_AFTER = 1.05, 1.25
+IF_PURE = "or, if the times hold no waiting, pass --served-by none"
+
+
+class Served(NamedTuple):
+    work: np.ndarray
+    note: str
+    fleet: Fleet | None = None
+    balancer: str | None = None
+
+
+def as_work(path: Path, visits: Visits, lack: str) -> Served:
+    """The responses themselves, where the log has the `lack` that rules out recovering anything."""
+    response = visits.end - visits.start
+    if (slowdown := slowdown_in_crowds(visits, response)) > TOLERATED:
+        raise InputError(
+            f"{path} shows queueing: responses take {slowdown - 1:.0%} longer than at quiet moments. Their work cannot "
+            f"be recovered, because {lack}; {IF_PURE}"
+        )
+    return Served(response, "Responses do not grow with the number of requests in flight, so they are taken as work.")
+
+
+def _machine(service: Service, present: np.ndarray, held_back: bool) -> Group:
+    """`present` is how many requests each arrival made it hold. `held_back` is whether the proxy queued some."""
+    peak = int(present.max())
+    if service.cores:
+        return Group(
+            1, slots=service.cores, discipline="shared", max_jobs=service.workers or (held_back * peak or None)
+        )
+    if service.workers or held_back:
+        return Group(1, slots=service.workers or peak, max_jobs=held_back * peak or None)
+    usual = min(int(np.quantile(present, 0.95)), MAX_SLOTS)  # Rarer crowds may have slowed it unnoticed.
+    return Group(1, slots=usual, discipline="shared" if usual < peak else "fifo")
+
+
+def _stated(path: Path, fleet: Fleet, servers: int) -> list[Group]:
+    """The group of each server, where the servers are in the order of their names."""
+    machines = [group for group in fleet.groups for _ in range(group.count)]
+    if fleet.is_llm:
+        raise InputError("--served-by takes fifo or shared machines; to fit a language model's server, run calibrate")
+    if len({(group.speed, group.slots, group.discipline) for group in machines}) == 1:
+        return machines[:1] * servers
+    if len(machines) != servers:
+        raise InputError(f"{path} names {counted(servers, 'server')}, and --served-by has {len(machines)} unlike ones")
+    return machines
+
+
+def recovered(path: Path, visits: Visits, fleet: Fleet | None, held_back: bool) -> Served:
+    """Recover the work under the `fleet` that the user stated, or else under the one that the log suggests."""
+    each, present = visits.by_server(), visits.others_present() + 1
+    if fleet:
+        machines = _stated(path, fleet, len(each))
+        services = [Service(cores=one.slots) if one.discipline == "shared" else Service(one.slots) for one in machines]
+    else:
+        services = infer_services(visits)
+        alike = {
+            service: present[np.array([one == service for one in services])[visits.server]] for service in {*services}
+        }
+        kinds = {service: _machine(service, seen, held_back) for service, seen in alike.items()}
+        machines = [kinds[service] for service in services]
+    work, misfit = np.empty(len(present)), np.empty(len(present))
+    for rows, service, machine in zip(each, services, machines, strict=True):
+        seconds, _, misfit[rows] = recover(visits.start[rows], visits.end[rows], service, visits.tick)
+        work[rows] = seconds.round(9) * machine.speed
+    if fleet and (overtaking := np.mean(misfit > 3 * visits.tick)) > 0.02:
+        why = f"{overtaking:.0%} of its requests ended before a slot would have been free for them"
+        raise InputError(f"{path} does not fit --served-by: {why}; give the machines more slots, or leave the flag out")
+    if not fleet and (slowdown := slowdown_in_crowds(visits, work)) > TOLERATED_AFTER:
+        raise InputError(
+            f"{path} shows queueing that neither FIFO workers nor shared cores explain: work still takes "
+            f"{slowdown - 1:.0%} longer than at quiet moments; state the servers with --served-by FLEET {IF_PURE}"
+        )
+    servers = " and ".join(f"{counted(n, 'server')} with {service}" for service, n in Counter(services).items())
+    if any(map(any, services)):
+        share, source = work.sum() / max((visits.end - visits.start).sum(), 1e-9), "stated" if fleet else "inferred"
+        note = f"The work, {share:.0%} of the logged time, is recovered for {servers}, as {source}."
+    else:
+        note = f"No queueing shows at the log's {counted(len(each), 'server')}, so their times are taken as work."
+        if len(work) < ENOUGH:
+            return Served(work, note)
+        note += f" A machine gets {counted(machines[0].slots, 'slot')}, which it was seen to use; it may have more."
+    if not fleet:
+        # Servers that come and go count only while they are in the log.
+        lives = np.array([(visits.start[rows].min(), visits.end[rows].max()) for rows in each]).T
+        groups = [replace(one, count=count) for one, count in Counter(machines).items()]
+        fleet = Fleet(groups).resized(int(in_flight(*lives).max()) + 1)
+    return Served(work, note, fleet, infer_balancer(visits, np.array([one.slots for one in machines])))
