@@ -1,0 +1,64 @@
+"""From LLVM IR to an object file or to PTX. What is compiled is kept beside JAX's own cache, if that is on."""
+
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import llvmlite
+import llvmlite.binding as llvm
+
+_compiling = threading.Lock()  # LLVM runs one call at a time anyway, and a second thread may find its kernel done
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str = ""
+
+    def machine(self) -> llvm.TargetMachine:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=2, jit=True)
+
+
+def fingerprint(text: str, target: Target) -> str:
+    return hashlib.sha256(f"{llvmlite.__version__} {target} {text}".encode()).hexdigest()[:32]
+
+
+def _compile(text: str, target: Target, lanes: int) -> bytes:
+    machine, module = target.machine(), llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = lanes == 1
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_assembly(module).encode() if target.triple.startswith("nvptx") else machine.emit_object(module)
+
+
+def _folder() -> Path | None:
+    home = jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
+    return Path(home) / "kernels" if home and "://" not in str(home) else None
+
+
+def compiled(text: str, target: Target, lanes: int) -> bytes:
+    """A file of the cache begins with the checksum of the rest, so that a damaged one is compiled and written again."""
+    with _compiling:
+        if not (folder := _folder()):
+            return _compile(text, target, lanes)
+        path = folder / fingerprint(text, target)
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                return stored[32:]
+        code = _compile(text, target, lanes)
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            folder.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+        return code

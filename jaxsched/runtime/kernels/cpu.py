@@ -1,0 +1,99 @@
+"""A module as a handler of XLA's foreign function interface, which runs all the streams on the calling core."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import llvmlite.binding as llvm
+import numpy as np
+
+from jaxsched.runtime.kernels.compiler import Target, compiled, fingerprint
+from jaxsched.runtime.kernels.module import Module
+
+# The offsets are those of the structures in xla/ffi/api/c_api.h, a stable interface. XLA first calls a handler with
+# a request for its metadata, which is answered with XLA's own version. The first result's length counts the streams.
+HANDLER = """
+define internal ptr @field(ptr %structure, i64 %offset) alwaysinline {{
+  %address = getelementptr i8, ptr %structure, i64 %offset
+  %pointer = load ptr, ptr %address
+  ret ptr %pointer
+}}
+define ptr @handler(ptr %frame) {{
+entry:
+  %extension = call ptr @field(ptr %frame, i64 8)
+  %extended = icmp ne ptr %extension, null
+  br i1 %extended, label %extras, label %start
+extras:
+  %kind.at = getelementptr i8, ptr %extension, i64 8
+  %kind = load i32, ptr %kind.at
+  %asks = icmp eq i32 %kind, 1
+  br i1 %asks, label %describe, label %start
+describe:
+  %api = call ptr @field(ptr %frame, i64 16)
+  %version.at = getelementptr i8, ptr %api, i64 16
+  %metadata = call ptr @field(ptr %extension, i64 24)
+  %answer.at = getelementptr i8, ptr %metadata, i64 8
+  call void @llvm.memcpy.p0.p0.i64(ptr %answer.at, ptr %version.at, i64 24, i1 0)
+  br label %done
+start:
+  %inputs = call ptr @field(ptr %frame, i64 72)
+  %outputs = call ptr @field(ptr %frame, i64 112)
+{pointers}
+  %shape = call ptr @field(ptr %b{inputs}, i64 40)
+  %streams = load i64, ptr %shape
+  br label %lanes
+lanes:
+  %first = phi i64 [0, %start], [%next, %lanes]
+  call void @run(i64 %first, i64 %streams, {arguments})
+  %next = add i64 %first, {lanes}
+  %more = icmp slt i64 %next, %streams
+  br i1 %more, label %lanes, label %done
+done:
+  ret ptr null
+}}"""
+
+_engines: dict[str, Any] = {}  # they own the code that XLA calls
+_registering = threading.Lock()
+
+
+def host() -> Target:
+    """This CPU, or the older one that JAXSCHED_CPU names in LLVM's words, such as `haswell` for AVX2 alone."""
+    if name := os.environ.get("JAXSCHED_CPU"):
+        return Target(llvm.get_process_triple(), name)
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def vector_width() -> int:
+    """How many 32-bit numbers the kernels' widest registers hold, or 8 if that is fewer."""
+    return 16 if "+avx512vl" in host().features.split(",") else 8
+
+
+def with_handler(module: Module, results: int) -> str:
+    inputs = module.pointers - results - 1
+    lists = [("%inputs", place) for place in range(inputs)] + [("%outputs", place) for place in range(results + 1)]
+    pointers = "\n".join(
+        f"  %b{number} = call ptr @field(ptr {some}, i64 {8 * place})\n"
+        f"  %p{number} = call ptr @field(ptr %b{number}, i64 24)"
+        for number, (some, place) in enumerate(lists)
+    )
+    arguments = ", ".join(f"ptr %p{number}" for number in range(module.pointers))
+    return module.text + HANDLER.format(pointers=pointers, inputs=inputs, arguments=arguments, lanes=module.lanes)
+
+
+def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
+    """A function of the inputs that gives the results, and the workspace after them."""
+    text, target = with_handler(module, len(results)), host()
+    name = f"jaxsched_{fingerprint(text, target)}"
+    with _registering:
+        if name not in _engines:
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+            engine.add_object_file(llvm.ObjectFileRef.from_data(compiled(text, target, module.lanes)))
+            engine.finalize_object()
+            handler = ctypes.c_void_p(engine.get_function_address("handler"))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _engines[name] = engine
+    workspace = jax.ShapeDtypeStruct((module.workspace,), np.uint8)
+    return jax.ffi.ffi_call(name, [*results, workspace], input_output_aliases=module.aliases)
