@@ -130,9 +130,7 @@ class Code:
         yield
         self.known = self.known.parents
 
-    def when(
-        self, condition: Value, body: Callable[[], Any], otherwise: Sequence[Value] = ()
-    ) -> list[Value]:
+    def when(self, condition: Value, body: Callable[[], Any], otherwise: Sequence[Value] = ()) -> list[Value]:
         """The results of `body`, which runs only if the scalar `condition` holds."""
         before, label = self.label, self.name("if")
         self.lines.append(f"br i1 {condition.text}, label %{label}, label %{label}.end")
