@@ -9,8 +9,9 @@ from jaxsched.runtime.kernels.arrays import ON_ARRAYS, UPDATES
 from jaxsched.runtime.kernels.elementwise import ELEMENTWISE
 from jaxsched.runtime.kernels.flatten import Steps, variable
 from jaxsched.runtime.kernels.program import Block, Program, Step, Unsupported, Var
+from jaxsched.runtime.kernels.reductions import REDUCTIONS
 
-KNOWN = {"cond", "while", *ELEMENTWISE, *ON_ARRAYS}
+KNOWN = {"cond", "while", *ELEMENTWISE, *ON_ARRAYS, *REDUCTIONS}
 
 
 def analysed(jaxpr: Any) -> Program:

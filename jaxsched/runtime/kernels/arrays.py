@@ -1,4 +1,4 @@
-"""The table of primitives that move or combine elements. Most give a rule for each element, and store nothing."""
+"""The table of primitives that move elements. Most give a rule for each element, and store nothing."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,13 +8,12 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from jaxsched.runtime.kernels.code import INDEX, Code, Index, Value, constant
-from jaxsched.runtime.kernels.elementwise import ELEMENTWISE, compare, convert
+from jaxsched.runtime.kernels.elementwise import ELEMENTWISE, convert
 from jaxsched.runtime.kernels.memory import Array, held, strides
 from jaxsched.runtime.kernels.program import Var
 from jaxsched.runtime.kernels.scope import CHEAP, Scope, reads
 
 ZERO = constant(0)
-PARTIAL_SUMS = 16
 
 
 def _derived(scope: Scope, out: Var, at: Callable[[Index], Value], *sources: Array, slow: bool = False) -> Array:
@@ -22,13 +21,13 @@ def _derived(scope: Scope, out: Var, at: Callable[[Index], Value], *sources: Arr
     return Array(out.shape, out.dtype, out in scope.varying, at, buffers, buffers, depth + slow * (CHEAP + 1))
 
 
-def _merged(*parts: tuple[Sequence[int], Sequence[Value]]) -> Index:
+def merged(*parts: tuple[Sequence[int], Sequence[Value]]) -> Index:
     """An index, from pairs of some of its axes and its values on them."""
     values = {axis: at for axes, some in parts for axis, at in zip(axes, some, strict=True)}
     return tuple(values[axis] for axis in range(len(values)))
 
 
-def _without(axes: Sequence[int], rank: int) -> list[int]:
+def without(axes: Sequence[int], rank: int) -> list[int]:
     return [axis for axis in range(rank) if axis not in axes]
 
 
@@ -69,8 +68,8 @@ def _reshape(scope: Scope, out: Var, x: Array, **_: Any) -> Array:
                 flat = code.offset(flat, value, stride)
             rows = [code.binary("udiv", flat, constant(strides(x.shape)[axis])) for axis in old]
             values = [code.binary("urem", row, constant(x.shape[axis])) for row, axis in zip(rows, old, strict=True)]
-        single = _without(old, len(x.shape))
-        return x.at(_merged((old, values), (single, [ZERO] * len(single))))
+        single = without(old, len(x.shape))
+        return x.at(merged((old, values), (single, [ZERO] * len(single))))
 
     return _derived(scope, out, at, x)
 
@@ -90,7 +89,7 @@ def _reverse(scope: Scope, out: Var, x: Array, dimensions: Sequence[int]) -> Arr
 
 
 def _transpose(scope: Scope, out: Var, x: Array, permutation: Sequence[int]) -> Array:
-    return _derived(scope, out, lambda index: x.at(_merged((permutation, index))), x)
+    return _derived(scope, out, lambda index: x.at(merged((permutation, index))), x)
 
 
 def _iota(scope: Scope, out: Var, dimension: int, **_: Any) -> Array:
@@ -152,14 +151,14 @@ def _locate(
     The dimension `numbers` of both primitives have the same five fields, under different names.
     """
     window_axes, collapsed, indexed, batched, batched_indices = numbers
-    batch = tuple(index[axis] for axis in _without(window_axes, len(index)))
+    batch = tuple(index[axis] for axis in without(window_axes, len(index)))
     place, exists = [ZERO] * len(shape), None
     for entry, axis in enumerate(indexed):
         place[axis], within = _clamped(code, indices.at((*batch, constant(entry))), shape[axis] - window[axis])
         exists = code.both(exists, within)
     for axis, batch_axis in zip(batched, batched_indices, strict=True):
         place[axis] = batch[batch_axis]
-    for axis, window_axis in zip(_without((*collapsed, *batched), len(shape)), window_axes, strict=True):
+    for axis, window_axis in zip(without((*collapsed, *batched), len(shape)), window_axes, strict=True):
         place[axis] = code.offset(place[axis], index[window_axis])
     return tuple(place), exists
 
@@ -182,7 +181,7 @@ def _scatter(
 ) -> Array:
     window_axes, collapsed, _, batched, _ = dimension_numbers
     window = [1] * len(x.shape)
-    for axis, window_axis in zip(_without((*collapsed, *batched), len(window)), window_axes, strict=True):
+    for axis, window_axis in zip(without((*collapsed, *batched), len(window)), window_axes, strict=True):
         window[axis] = updates.shape[window_axis]
 
     def update(index: Index) -> None:
@@ -192,122 +191,6 @@ def _scatter(
 
     scope.code.each(updates.shape, update)
     return x
-
-
-def _identity(combine: str, dtype: np.dtype) -> Value:
-    if combine not in ("min", "max"):
-        return constant({"mul": 1, "and": dtype.kind == "f" or ~dtype.type(0)}.get(combine, 0), dtype)
-    limits = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return constant(limits[combine == "min"], dtype)
-
-
-def _combined(scope: Scope, combine: str, shape: Sequence[int], at: Callable[[Index], Value], start: Value) -> Value:
-    """The elements of a shape, combined. The order is the same for any number of lanes and any padding with zeros."""
-    code, operation = scope.code, partial(ELEMENTWISE[combine], scope.code)
-    if not (combine == "add" and start.dtype.kind == "f" and shape and shape[-1] > PARTIAL_SUMS):
-        return code.fold(shape, lambda index, total: [operation(total, at(index))], start)[0]
-    # Interleaved partial sums round less, and a single stream can add them in one vector.
-    sums, (rows, rest) = (
-        scope.allocate(Var((PARTIAL_SUMS,), start.dtype), start.varying),
-        divmod(shape[-1], PARTIAL_SUMS),
-    )
-
-    def add(outer: Index, row: Value, column: Value) -> None:
-        element = at((*outer, code.offset(column, row, PARTIAL_SUMS)))
-        scope.write(sums, (column,), operation(sums.at((column,)), element))
-
-    def add_all(outer: Index) -> None:
-        code.each((rows, PARTIAL_SUMS), lambda index: add(outer, *index))
-        code.each((rest,), lambda index: add(outer, constant(rows), *index))
-
-    code.each(sums.shape, lambda index: scope.write(sums, index, start))
-    code.each(shape[:-1], add_all)
-    return _combined(scope, combine, sums.shape, sums.at, start)
-
-
-def _reduction(scope: Scope, out: Var, x: Array, axes: Sequence[int], reduce: Callable[..., Value]) -> Array:
-    """`reduce(shape, at)` gives each element of the result from the part of `x` that it stands for."""
-    result, kept, axes = scope.allocate(out, x.varying), _without(axes, len(x.shape)), sorted(axes)
-
-    def element(index: Index) -> None:
-        value = reduce([x.shape[axis] for axis in axes], lambda inner: x.at(_merged((kept, index), (axes, inner))))
-        scope.write(result, index, value)
-
-    scope.code.each(out.shape, element)
-    return result
-
-
-def _reduce(combine: str, scope: Scope, out: Var, x: Array, axes: Sequence[int], **_: Any) -> Array:
-    start = scope.code.spread(_identity(combine, out.dtype), x.varying)
-    return _reduction(scope, out, x, axes, lambda shape, at: _combined(scope, combine, shape, at, start))
-
-
-def _arg_extreme(combine: str, scope: Scope, out: Var, x: Array, axes: Sequence[int], **_: Any) -> Array:
-    """The first place of the extreme, or of a NaN."""
-    code, real = scope.code, x.dtype.kind == "f"
-    worst, first = (code.spread(value, x.varying) for value in (_identity(combine, x.dtype), ZERO))
-    order = "lt" if combine == "min" else "gt"
-
-    def one_pass(shape: Sequence[int], at: Callable[[Index], Value]) -> Value:
-        def visit(index: Index, best: Value, place: Value) -> list[Value]:
-            value = at(index)
-            if real:
-                better = code.both(code.binary(f"fcmp u{order}", value, best), code.binary("fcmp ord", best, best))
-            else:
-                better = compare(order, code, value, best)
-            return [code.select(better, value, best), code.select(better, index[0], place)]
-
-        return convert(code, code.fold(shape, visit, worst, first)[1], out.dtype)
-
-    def two_passes(shape: Sequence[int], at: Callable[[Index], Value]) -> Value:
-        """LLVM can spread each of these over a vector, where the streams have not taken the lanes."""
-        best, end = _combined(scope, combine, shape, at, worst), constant(shape[0])
-
-        def place(index: Index) -> Value:
-            value = at(index)
-            found = compare("eq", code, value, best)
-            return code.select(code.binary("or", found, compare("ne", code, value, value)), index[0], end)
-
-        return convert(code, _combined(scope, "min", shape, place, end), out.dtype)
-
-    if x.varying or x.shape[axes[0]] <= 32:
-        return _reduction(scope, out, x, axes, one_pass)
-    return _reduction(scope, out, scope.repeatable(x), axes, two_passes)
-
-
-def _dot(scope: Scope, out: Var, left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """Several neighbouring results are summed at once, in registers."""
-    code, (summed, batched) = scope.code, dimension_numbers
-    left, right, result = scope.repeatable(left), scope.repeatable(right), scope.allocate(out, out in scope.varying)
-    free = [_without((*summed[side], *batched[side]), len(x.shape)) for side, x in enumerate((left, right))]
-    batch_end, left_end = len(batched[0]), len(batched[0]) + len(free[0])
-    axis = max((axis for axis, n in enumerate(out.shape) if n > 1), default=None)
-    length = 1 if axis is None else out.shape[axis]
-    width = max(n for n in range(1, 11 if result.varying else 33) if length % n == 0)
-
-    def add_product(index: Index, inner: Index, total: Value) -> Value:
-        a = left.at(_merged((batched[0], index[:batch_end]), (free[0], index[batch_end:left_end]), (summed[0], inner)))
-        b = right.at(_merged((batched[1], index[:batch_end]), (free[1], index[left_end:]), (summed[1], inner)))
-        a, b = convert(code, a, out.dtype), convert(code, b, out.dtype)
-        if out.dtype.kind == "f":
-            return code.intrinsic("fma", a, b, total)
-        return ELEMENTWISE["add"](code, total, ELEMENTWISE["mul"](code, a, b))
-
-    def tile(corner: Index) -> None:
-        indices = [
-            tuple(code.offset(constant(n), at, width) if k == axis else at for k, at in enumerate(corner))
-            for n in range(width)
-        ]
-        totals = code.fold(
-            [left.shape[k] for k in summed[0]],
-            lambda inner, *totals: [add_product(i, inner, total) for i, total in zip(indices, totals, strict=True)],
-            *[code.spread(constant(0, out.dtype), result.varying)] * width,
-        )
-        for index, total in zip(indices, totals, strict=True):
-            scope.write(result, index, total)
-
-    code.each([n // width if k == axis else n for k, n in enumerate(out.shape)], tile)
-    return result
 
 
 def _wrap_key(scope: Scope, out: Var, words: Array, **_: Any) -> Array:
@@ -343,11 +226,6 @@ ON_ARRAYS: dict[str, Callable[..., Array]] = UPDATES | {
     "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
-    "reduce_sum": partial(_reduce, "add"),
-    "reduce_prod": partial(_reduce, "mul"),
-    **{f"reduce_{name}": partial(_reduce, name) for name in ("min", "max", "and", "or", "xor")},
-    **{f"arg{name}": partial(_arg_extreme, name) for name in ("min", "max")},
-    "dot_general": _dot,
     "random_wrap": _wrap_key,
     "random_unwrap": _unwrap_key,
 }

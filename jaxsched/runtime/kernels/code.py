@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int32)
+RARELY = ', !prof !{!"branch_weights", i32 1, i32 9999}'
 
 
 class Value(NamedTuple):
@@ -130,10 +131,12 @@ class Code:
         yield
         self.known = self.known.parents
 
-    def when(self, condition: Value, body: Callable[[], Any], otherwise: Sequence[Value] = ()) -> list[Value]:
+    def when(
+        self, condition: Value, body: Callable[[], Any], otherwise: Sequence[Value] = (), rarely: bool = False
+    ) -> list[Value]:
         """The results of `body`, which runs only if the scalar `condition` holds."""
         before, label = self.label, self.name("if")
-        self.lines.append(f"br i1 {condition.text}, label %{label}, label %{label}.end")
+        self.lines.append(f"br i1 {condition.text}, label %{label}, label %{label}.end" + rarely * RARELY)
         self._begin(label)
         with self._sometimes():
             results = [self.spread(new, old.varying) for new, old in zip(body() or (), otherwise, strict=True)]

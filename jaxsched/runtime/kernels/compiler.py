@@ -19,10 +19,16 @@ class Target(NamedTuple):
     cpu: str
     features: str = ""
 
+    @property
+    def near(self) -> bool:
+        """Whether LLVM's JITLink loads the code. It puts constants close by, where instructions can address them."""
+        return "linux" in self.triple or "darwin" in self.triple
+
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=2, jit=True)
+        layout = {"reloc": "pic", "codemodel": "small"} if self.near else {}
+        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=2, **layout)
 
 
 def fingerprint(text: str, target: Target) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -55,7 +56,7 @@ done:
   ret ptr null
 }}"""
 
-_engines: dict[str, Any] = {}  # they own the code that XLA calls
+_libraries: dict[str, Any] = {}  # they own the code that XLA calls
 _registering = threading.Lock()
 
 
@@ -69,6 +70,11 @@ def host() -> Target:
 def vector_width() -> int:
     """How many 32-bit numbers the kernels' widest registers hold, or 8 if that is fewer."""
     return 16 if "+avx512vl" in host().features.split(",") else 8
+
+
+@cache
+def _loader(target: Target) -> Any:
+    return llvm.create_lljit_compiler(target.machine(), use_jit_link=target.near)
 
 
 def with_handler(module: Module, results: int) -> str:
@@ -88,12 +94,9 @@ def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callab
     text, target = with_handler(module, len(results)), host()
     name = f"jaxsched_{fingerprint(text, target)}"
     with _registering:
-        if name not in _engines:
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
-            engine.add_object_file(llvm.ObjectFileRef.from_data(compiled(text, target, module.lanes)))
-            engine.finalize_object()
-            handler = ctypes.c_void_p(engine.get_function_address("handler"))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-            _engines[name] = engine
+        if name not in _libraries:
+            builder = llvm.JITLibraryBuilder().add_object_img(compiled(text, target, module.lanes))
+            _libraries[name] = builder.add_current_process().export_symbol("handler").link(_loader(target), name)
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(_libraries[name]["handler"])))
     workspace = jax.ShapeDtypeStruct((module.workspace,), np.uint8)
     return jax.ffi.ffi_call(name, [*results, workspace], input_output_aliases=module.aliases)

@@ -28,8 +28,11 @@ def compare(name: str, code: Code, a: Value, b: Value) -> Value:
 def _extreme(name: str, code: Code, a: Value, b: Value) -> Value:
     if a.dtype.kind != "f":
         return code.intrinsic(_sign(a) + name, a, b)
-    # Telling -0 from +0 would double the cost, unless one operand is known.
-    return code.intrinsic(f"{name}imum", a, b, flags="nsz" if a.constant is None and b.constant is None else "")
+    known, other = (a, b) if a.constant is not None else (b, a)
+    if known.constant is None or np.isnan(known.constant):
+        return code.intrinsic(f"{name}imum", a, b, flags="nsz")  # telling -0 from +0 would double the cost
+    order = "lt" if name == "min" else "ge" if known.constant == 0 else "gt"
+    return code.select(compare(order, code, known, other), known, other)
 
 
 def _divide(name: str, code: Code, a: Value, b: Value) -> Value:

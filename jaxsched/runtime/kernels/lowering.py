@@ -8,6 +8,7 @@ from jaxsched.runtime.kernels.code import BOOL, Value, constant
 from jaxsched.runtime.kernels.elementwise import ELEMENTWISE
 from jaxsched.runtime.kernels.memory import Array, filled
 from jaxsched.runtime.kernels.program import Block, Step, Var
+from jaxsched.runtime.kernels.reductions import REDUCTIONS
 from jaxsched.runtime.kernels.scope import CHEAP, Scope, reads
 
 DEEPEST = 100  # a longer chain of elementwise steps is cut, for the sake of Python's stack
@@ -37,7 +38,8 @@ def _primitive(scope: Scope, step: Step) -> None:
     else:
         arrays = [*map(scope.get, step.inputs)]
     if step.name not in ELEMENTWISE:
-        return scope.bind(out, ON_ARRAYS[step.name](scope, out, *arrays, **step.params))
+        rule = ON_ARRAYS.get(step.name) or REDUCTIONS[step.name]
+        return scope.bind(out, rule(scope, out, *arrays, **step.params))
     operation = partial(ELEMENTWISE[step.name], scope.code, **step.params)
     if out.size == 1:
         scope.values[out] = filled(out.shape, operation(*(array.first for array in arrays)))

@@ -1,0 +1,158 @@
+"""The table of primitives that combine many elements in one: sums, extremes and matrix products."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxsched.runtime.kernels.arrays import ZERO, merged, without
+from jaxsched.runtime.kernels.code import BOOL, Code, Index, Value, constant
+from jaxsched.runtime.kernels.elementwise import ELEMENTWISE, compare, convert
+from jaxsched.runtime.kernels.memory import Array
+from jaxsched.runtime.kernels.program import Var
+from jaxsched.runtime.kernels.scope import Scope
+
+PARTIAL_SUMS = 16
+SHORT = 32  # a single stream goes through more elements than this in vectors
+
+Element = Callable[[Index], Value]
+
+
+def _identity(combine: str, dtype: np.dtype) -> Value:
+    if combine not in ("min", "max"):
+        return constant({"mul": 1, "and": dtype.kind == "f" or ~dtype.type(0)}.get(combine, 0), dtype)
+    limits = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return constant(limits[combine == "min"], dtype)
+
+
+def _combined(scope: Scope, combine: str, shape: Sequence[int], at: Element, start: Value) -> Value:
+    """The elements of a shape, combined. The order is the same for any number of lanes and any padding with zeros."""
+    code, operation = scope.code, partial(ELEMENTWISE[combine], scope.code)
+    if not (combine == "add" and start.dtype.kind == "f" and shape and shape[-1] > PARTIAL_SUMS):
+        return code.fold(shape, lambda index, total: [operation(total, at(index))], start)[0]
+    # Interleaved partial sums round less, and a single stream can add them in one vector.
+    sums, (rows, rest) = (
+        scope.allocate(Var((PARTIAL_SUMS,), start.dtype), start.varying),
+        divmod(shape[-1], PARTIAL_SUMS),
+    )
+
+    def add(outer: Index, row: Value, column: Value) -> None:
+        element = at((*outer, code.offset(column, row, PARTIAL_SUMS)))
+        scope.write(sums, (column,), operation(sums.at((column,)), element))
+
+    def add_all(outer: Index) -> None:
+        code.each((rows, PARTIAL_SUMS), lambda index: add(outer, *index))
+        code.each((rest,), lambda index: add(outer, constant(rows), *index))
+
+    code.each(sums.shape, lambda index: scope.write(sums, index, start))
+    code.each(shape[:-1], add_all)
+    return _combined(scope, combine, sums.shape, sums.at, start)
+
+
+def _reduction(scope: Scope, out: Var, x: Array, axes: Sequence[int], reduce: Callable[..., Value]) -> Array:
+    """`reduce(shape, at)` gives each element of the result from the part of `x` that it stands for."""
+    result, kept, axes = scope.allocate(out, x.varying), without(axes, len(x.shape)), sorted(axes)
+
+    def element(index: Index) -> None:
+        value = reduce([x.shape[axis] for axis in axes], lambda inner: x.at(merged((kept, index), (axes, inner))))
+        scope.write(result, index, value)
+
+    scope.code.each(out.shape, element)
+    return result
+
+
+def _search(code: Code, combine: str, shape: Sequence[int], at: Element, worst: Value) -> tuple[Value, Value, Value]:
+    """The extreme and its first place, passing over NaNs, and whether there was one. No step waits for that test."""
+
+    def visit(index: Index, best: Value, place: Value, clean: Value) -> list[Value]:
+        value = at(index)
+        better = compare("lt" if combine == "min" else "gt", code, value, best)
+        clean = code.binary("and", clean, compare("eq", code, value, value))
+        return [code.select(better, value, best), code.select(better, index[-1], place), clean]
+
+    starts = (code.spread(start, worst.varying) for start in (worst, ZERO, constant(True, BOOL)))
+    best, place, clean = code.fold(shape, visit, *starts)
+    return best, place, ELEMENTWISE["not"](code, clean)
+
+
+def _reduce(combine: str, scope: Scope, out: Var, x: Array, axes: Sequence[int], **_: Any) -> Array:
+    code, start = scope.code, scope.code.spread(_identity(combine, out.dtype), x.varying)
+
+    def reduce(shape: Sequence[int], at: Element) -> Value:
+        if combine in ("min", "max") and x.dtype.kind == "f" and shape and (x.varying or shape[-1] <= SHORT):
+            best, _, has_nan = _search(code, combine, shape, at, start)
+            return code.select(has_nan, constant(np.nan, x.dtype), best)
+        return _combined(scope, combine, shape, at, start)
+
+    return _reduction(scope, out, x, axes, reduce)
+
+
+def _arg_extreme(combine: str, scope: Scope, out: Var, x: Array, axes: Sequence[int], **_: Any) -> Array:
+    """The first place of a NaN, or else of the extreme."""
+    code, length = scope.code, x.shape[axes[0]]
+    worst, end = (code.spread(value, x.varying) for value in (_identity(combine, x.dtype), constant(length)))
+
+    def first(holds: Element) -> Value:
+        return _combined(scope, "min", [length], lambda index: code.select(holds(index), index[0], end), end)
+
+    def reduce(shape: Sequence[int], at: Element) -> Value:
+        if x.varying or length <= SHORT:
+            _, place, has_nan = _search(code, combine, shape, at, worst)
+        else:  # LLVM can spread each of two passes over a vector
+            best = _combined(scope, combine, shape, at, worst)
+            place, has_nan = first(lambda index: compare("eq", code, at(index), best)), compare("ne", code, best, best)
+
+        def first_nan() -> list[Value]:
+            return [code.select(has_nan, first(lambda index: compare("ne", code, at(index), at(index))), place)]
+
+        if x.dtype.kind == "f":
+            (place,) = code.when(code.any_lane(has_nan), first_nan, [code.spread(place, x.varying)], rarely=True)
+        return convert(code, place, out.dtype)
+
+    x = scope.repeatable(x)
+    return _reduction(scope, out, x, axes, reduce)
+
+
+def _dot(scope: Scope, out: Var, left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Array:
+    """Several neighbouring results are summed at once, in registers."""
+    code, (summed, batched) = scope.code, dimension_numbers
+    left, right, result = scope.repeatable(left), scope.repeatable(right), scope.allocate(out, out in scope.varying)
+    free = [without((*summed[side], *batched[side]), len(x.shape)) for side, x in enumerate((left, right))]
+    batch_end, left_end = len(batched[0]), len(batched[0]) + len(free[0])
+    axis = max((axis for axis, n in enumerate(out.shape) if n > 1), default=None)
+    length = 1 if axis is None else out.shape[axis]
+    width = max(n for n in range(1, 11 if result.varying else 33) if length % n == 0)
+
+    def add_product(index: Index, inner: Index, total: Value) -> Value:
+        a = left.at(merged((batched[0], index[:batch_end]), (free[0], index[batch_end:left_end]), (summed[0], inner)))
+        b = right.at(merged((batched[1], index[:batch_end]), (free[1], index[left_end:]), (summed[1], inner)))
+        a, b = convert(code, a, out.dtype), convert(code, b, out.dtype)
+        if out.dtype.kind == "f":
+            return code.intrinsic("fma", a, b, total)
+        return ELEMENTWISE["add"](code, total, ELEMENTWISE["mul"](code, a, b))
+
+    def tile(corner: Index) -> None:
+        indices = [
+            tuple(code.offset(constant(n), at, width) if k == axis else at for k, at in enumerate(corner))
+            for n in range(width)
+        ]
+        totals = code.fold(
+            [left.shape[k] for k in summed[0]],
+            lambda inner, *totals: [add_product(i, inner, total) for i, total in zip(indices, totals, strict=True)],
+            *[code.spread(constant(0, out.dtype), result.varying)] * width,
+        )
+        for index, total in zip(indices, totals, strict=True):
+            scope.write(result, index, total)
+
+    code.each([n // width if k == axis else n for k, n in enumerate(out.shape)], tile)
+    return result
+
+
+REDUCTIONS: dict[str, Callable[..., Array]] = {
+    "reduce_sum": partial(_reduce, "add"),
+    "reduce_prod": partial(_reduce, "mul"),
+    **{f"reduce_{name}": partial(_reduce, name) for name in ("min", "max", "and", "or", "xor")},
+    **{f"arg{name}": partial(_arg_extreme, name) for name in ("min", "max")},
+    "dot_general": _dot,
+}
