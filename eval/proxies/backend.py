@@ -1,4 +1,4 @@
-"""Small HTTP backends: `GET /0.05` works for 0.05 s, and the header X-Work says how long that took without any waiting.
+"""Small HTTP backends: `GET /0.05` works for 0.05 s.
 
 Run as `backend.py sleep|compute PORT:SLOTS...`. It listens on loopback once it reads a line, and ends with its input.
 """
@@ -17,31 +17,28 @@ from functools import partial
 BLOCK = bytes(65536)  # hashing this much releases Python's lock, so that the kernel alone shares out the core
 MOST_THREADS = 256
 
-Work = Callable[[float], Awaitable[float]]
+Work = Callable[[float], Awaitable[None]]
 
 
 def sleeping(slots: int) -> Work:
-    """Requests take the slots in order of arrival. The work is the time for which one was held."""
+    """Requests take the slots in order of arrival."""
     free = asyncio.Semaphore(slots)
 
-    async def work(seconds: float) -> float:
+    async def work(seconds: float) -> None:
         async with free:
-            start = time.perf_counter()
             await asyncio.sleep(seconds)
-            return time.perf_counter() - start
 
     return work
 
 
-def _compute(seconds: float) -> float:
+def _compute(seconds: float) -> None:
     start = time.thread_time()
-    while (used := time.thread_time() - start) < seconds:
+    while time.thread_time() - start < seconds:
         hashlib.sha256(BLOCK)
-    return used
 
 
 def computing(slots: int) -> Work:
-    """Every request computes at once, in its own thread, on the cores of this process. The work is its CPU time.
+    """Every request computes at once, in its own thread, on the cores of this process.
 
     The threads give way to the proxy and the client, which would have machines of their own.
     """
@@ -54,7 +51,8 @@ async def _answer(work: Work, reader: asyncio.StreamReader, writer: asyncio.Stre
     with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
         while True:
             path = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)[1]
-            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nX-Work: %.6f\r\n\r\n" % await work(float(path[1:])))
+            await work(float(path[1:]))
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
     writer.close()
 
 

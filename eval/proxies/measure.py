@@ -1,6 +1,6 @@
 """Replay requests through real HAProxy and nginx, and keep the logs for `eval.proxies.predict`.
 
-It needs Linux, both proxies, two cores and a quiet machine. Set-ups that already have their logs are skipped.
+It takes under 8 minutes, and needs Linux, both proxies and two idle cores. Set-ups that have their logs are skipped.
 """
 
 import argparse
@@ -27,11 +27,11 @@ SETTLE = 0.2  # seconds that the servers get before the first request, and after
 async def _replay_all(running: Sequence[Servers], seconds: float, seed: int) -> list[list[Answer]]:
     loop, replays = asyncio.get_running_loop(), []
     for i, servers in enumerate(running):
-        start, backends = loop.time() + SETTLE + i * STAGGER, servers.setup.backends
-        for down, up in outages(seconds) if backends.killed else ():
+        start, setup = loop.time() + SETTLE + i * STAGGER, servers.setup
+        for down, up in outages(seconds) if setup.killed else ():
             loop.call_at(start + down, servers.kill)
             loop.call_at(start + up, servers.restart)
-        replays.append(replay(servers.port, start, *requests(backends, seconds, seed)))
+        replays.append(replay(servers.port, start, *requests(setup.service, seconds, seed)))
     answers = await asyncio.gather(*replays)
     await asyncio.sleep(SETTLE)
     return answers
@@ -48,7 +48,6 @@ def measure(setups: Sequence[Setup], seconds: float, seed: int, logs: Path) -> N
             kept = shutil.copytree(servers.folder, logs / servers.setup.name, dirs_exist_ok=True)
             np.savetxt(kept / "client.csv", answers, "%.6f,%.6f,%d", header=",".join(Answer._fields), comments="")
             run = {"seconds": seconds, "seed": seed, "version": version(servers.setup.proxy)}
-            run |= {"ports": servers.backend_ports, "kills": servers.kills, "restarts": servers.restarts}
             (kept / "run.json").write_text(json.dumps(run))
             late = np.percentile([answer.late for answer in answers], 99)
             print(f"{kept}: {len(answers):,} requests, 99% of them sent within {1000 * late:.1f} ms", flush=True)
@@ -58,8 +57,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=Path, default=LOGS)
     parser.add_argument("--only", default="", metavar="TEXT", help="only the set-ups whose names contain this")
-    parser.add_argument("--sleeping-seconds", type=float, default=140, help="for all sleeping set-ups together")
-    parser.add_argument("--cpu-seconds", type=float, default=35, help="for each CPU-bound set-up")
+    parser.add_argument("--sleeping-seconds", type=float, default=130, help="for all sleeping set-ups together")
+    parser.add_argument("--cpu-seconds", type=float, default=50, help="for each CPU-bound set-up")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     left = [
@@ -67,10 +66,10 @@ def main() -> None:
     ]
     if missing := {setup.proxy for setup in left if not program(setup.proxy)}:
         parser.error(f"install {' and '.join(sorted(missing))} first")
-    if sleeping := [setup for setup in left if not setup.backends.cpu_bound]:
+    if sleeping := [setup for setup in left if not setup.service.cpu_bound]:
         measure(sleeping, arguments.sleeping_seconds, arguments.seed, arguments.logs)
     for setup in left:
-        if setup.backends.cpu_bound:
+        if setup.service.cpu_bound:
             measure([setup], arguments.cpu_seconds, arguments.seed, arguments.logs)
 
 

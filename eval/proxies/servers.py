@@ -33,19 +33,19 @@ class Servers:
 
     def __init__(self, setup: Setup, folder: Path, stack: ExitStack) -> None:
         self.setup, self.folder, self.stack = setup, folder, stack
-        self.kills: list[float] = []  # Unix times
-        self.restarts: list[float] = []
-        self.port, *ports = [self._reserve_port() for _ in range(1 + len(setup.backends.slots))]
-        self.backend_ports = ports
-        machines = [f"{port}:{slots}" for port, slots in zip(ports, setup.backends.slots, strict=True)]
-        if setup.backends.cpu_bound:
+        self.port, *ports = [self._reserve_port() for _ in range(1 + len(setup.slots))]
+        machines = [f"{port}:{slots}" for port, slots in zip(ports, setup.slots, strict=True)]
+        if setup.service.cpu_bound:
             cores = sorted(os.sched_getaffinity(0))
-            if len(cores) < sum(setup.backends.slots):
-                raise SystemExit(f"{setup.name} needs {sum(setup.backends.slots)} cores")
+            if len(cores) < sum(setup.slots):
+                raise SystemExit(f"{setup.name} needs {sum(setup.slots)} cores")
+            # The client and the proxy stay on the backends' cores, so that they cost each size of fleet the same.
+            stack.callback(os.sched_setaffinity, 0, cores)
+            os.sched_setaffinity(0, cores := cores[: sum(setup.slots)])
             running = [self._backend("compute", [machine]) for machine in machines]
-            for process, slots in zip(running, setup.backends.slots, strict=True):
+            for process, slots in zip(running, setup.slots, strict=True):
                 os.sched_setaffinity(process.pid, [cores.pop() for _ in range(slots)])
-        elif setup.backends.killed:
+        elif setup.killed:
             # The first machine's later lives start now and wait, so that starting Python disturbs no measurement.
             self.lives = [self._backend("sleep", machines[:1]) for _ in range(OUTAGES + 1)]
             running = [self.lives[0], self._backend("sleep", machines[1:])]
@@ -93,11 +93,9 @@ class Servers:
     def kill(self) -> None:
         """Kill the first machine, whose connections the kernel then resets."""
         self.lives.pop(0).kill()
-        self.kills.append(time.time())
 
     def restart(self) -> None:
         _listen(self.lives[0])
-        self.restarts.append(time.time())
 
 
 def _listen(backend: subprocess.Popen) -> None:

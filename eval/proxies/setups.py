@@ -6,94 +6,96 @@ import numpy as np
 
 LENGTH_SIGMA, LONGEST = 0.8, 10  # lengths are lognormal, and at most this many times their mean
 OUTAGES = 5  # in a run with a killed backend; together they last a third of it
-RETRIES = 2
 CHECK_SECONDS, FAILED_CHECKS = 0.5, 2  # HAProxy checks a backend this often, and drops it after this many failures
 FAIL_TIMEOUT = 1  # seconds for which nginx leaves a backend alone after a failed request
+# The policy that stands for each proxy's `balance`. nginx has no word for round robin.
+POLICIES = {
+    "haproxy": {"roundrobin": "weighted-round-robin", "leastconn": "haproxy-leastconn", "random(2)": "haproxy-random"},
+    "nginx": {"": "weighted-round-robin", "least_conn": "nginx-least-conn", "random two": "nginx-random-two"},
+}
 
 
 @dataclass(frozen=True)
-class Backends:
-    """The machines behind a proxy, and their load."""
+class Service:
+    """A kind of backend and its traffic. All set-ups of one service are sent the same requests."""
 
     name: str
-    slots: tuple[int, ...]  # of each machine
-    load: float
+    slots: tuple[int, ...]  # of each machine; a larger fleet repeats them
+    mean_length: float
     rate: float = 40  # requests a second
     cpu_bound: bool = False  # a request then computes in a thread of its own; otherwise it takes a slot and sleeps
     maxconn: bool = False  # HAProxy sends a machine no more requests than it has slots, and queues the rest
-    killed: bool = False  # the first machine is killed and restarted, `OUTAGES` times
-    retries: int = 0
-
-    @property
-    def mean_length(self) -> float:
-        return self.load * sum(self.slots) / self.rate
 
 
 @dataclass(frozen=True)
 class Setup:
-    backends: Backends
+    service: Service
+    machines: int
     proxy: str
-    balance: str  # in the proxy's own words; nginx has none for round robin
-    policy: str  # the one of jaxsched that stands for it
-    weight: int = 1  # that the proxy gives a machine for each of its slots
+    balance: str
+    source: bool = False  # whether the service's other set-ups are predicted from its log
+    killed: bool = False  # the first machine is killed and restarted, `OUTAGES` times
+    retries: int = 0
 
     @property
-    def balancer(self) -> str:
-        return f"{self.proxy} {self.balance or 'round robin'}" + f", weight {self.weight}" * (self.weight != 1)
+    def slots(self) -> list[int]:
+        return sorted(np.resize(self.service.slots, self.machines).tolist(), reverse=True)
+
+    @property
+    def policy(self) -> str:
+        return POLICIES[self.proxy][self.balance]
+
+    @property
+    def label(self) -> str:
+        outages = f", killed, {self.retries} retries" * self.killed
+        return f"{self.machines} behind {self.proxy} {self.balance or 'round robin'}{outages}"
 
     @property
     def name(self) -> str:
         """The name of its folder of logs."""
-        words = f"{self.backends.name} {self.balancer}"
+        words = f"{self.service.name} {self.label}"
         return "-".join("".join(letter if letter.isalnum() else " " for letter in words).split())
 
 
-ALIKE = Backends("alike", (1, 1, 1, 1), 0.8)
-UNLIKE = Backends("unlike", (3, 3, 1, 1), 0.8)
-QUEUE = Backends("maxconn", (2, 2, 2, 2), 0.85, maxconn=True)
-KILLED = Backends("killed", (2, 2, 2, 2), 0.65, killed=True, retries=RETRIES)
-KILLED_NO_RETRIES = Backends("killed, no retries", (2, 2, 2, 2), 0.65, killed=True)
-CPU_BOUND = Backends("cpu-bound", (1, 1), 0.65, rate=44, cpu_bound=True)
-# The proxy and the client take about a millisecond of the backends' cores for each request, which matters less here.
-CPU_BOUND_LONG = Backends("cpu-bound, long", (1, 1), 0.65, rate=11, cpu_bound=True)
+ONE_WORKER = Service("one worker", (1,), 0.08)
+UNLIKE = Service("one or three workers", (3, 1), 0.16)
+MAXCONN = Service("maxconn", (2,), 0.17, maxconn=True)
+TWO_WORKERS = Service("two workers", (2,), 0.13)
+LIGHT_CPU = Service("cpu-bound, light", (1,), 0.03, rate=23, cpu_bound=True)
+HEAVY_CPU = Service("cpu-bound, heavy", (1,), 0.03, rate=44, cpu_bound=True)
 
 SETUPS = [
-    Setup(ALIKE, "haproxy", "roundrobin", "round-robin"),
-    Setup(ALIKE, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(ALIKE, "haproxy", "random(2)", "haproxy-random"),
-    # At this weight HAProxy's ring is even, and what is left is Envoy's rule: two draws with replacement.
-    Setup(ALIKE, "haproxy", "random(2)", "envoy-least-request", weight=256),
-    Setup(ALIKE, "nginx", "", "round-robin"),
-    Setup(ALIKE, "nginx", "least_conn", "nginx-least-conn"),
-    Setup(ALIKE, "nginx", "random", "random"),
-    Setup(ALIKE, "nginx", "random two", "nginx-random-two"),
-    Setup(UNLIKE, "haproxy", "roundrobin", "weighted-round-robin"),
-    Setup(UNLIKE, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(UNLIKE, "haproxy", "random(2)", "haproxy-random"),
-    Setup(UNLIKE, "nginx", "", "weighted-round-robin"),
-    Setup(UNLIKE, "nginx", "least_conn", "nginx-least-conn"),
-    Setup(UNLIKE, "nginx", "random two", "nginx-random-two"),
-    Setup(QUEUE, "haproxy", "roundrobin", "round-robin"),
-    Setup(QUEUE, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(KILLED, "haproxy", "roundrobin", "round-robin"),
-    Setup(KILLED, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(KILLED, "nginx", "least_conn", "nginx-least-conn"),
-    Setup(KILLED_NO_RETRIES, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(CPU_BOUND, "haproxy", "roundrobin", "round-robin"),
-    Setup(CPU_BOUND, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(CPU_BOUND, "haproxy", "random(2)", "haproxy-random"),
-    Setup(CPU_BOUND, "nginx", "least_conn", "nginx-least-conn"),
-    Setup(CPU_BOUND_LONG, "haproxy", "roundrobin", "round-robin"),
-    Setup(CPU_BOUND_LONG, "haproxy", "leastconn", "haproxy-leastconn"),
-    Setup(CPU_BOUND_LONG, "nginx", "least_conn", "nginx-least-conn"),
+    Setup(ONE_WORKER, 4, "haproxy", "roundrobin", source=True),
+    Setup(ONE_WORKER, 5, "nginx", "least_conn", source=True),
+    Setup(ONE_WORKER, 4, "haproxy", "leastconn"),
+    Setup(ONE_WORKER, 4, "nginx", "random two"),
+    Setup(ONE_WORKER, 5, "haproxy", "random(2)"),
+    Setup(ONE_WORKER, 6, "nginx", ""),
+    Setup(UNLIKE, 4, "nginx", "", source=True),
+    Setup(UNLIKE, 4, "haproxy", "leastconn"),
+    Setup(UNLIKE, 6, "haproxy", "roundrobin"),
+    Setup(UNLIKE, 6, "nginx", "least_conn"),
+    Setup(MAXCONN, 4, "haproxy", "roundrobin", source=True),
+    Setup(MAXCONN, 5, "haproxy", "leastconn"),
+    Setup(TWO_WORKERS, 4, "haproxy", "roundrobin", source=True),
+    Setup(TWO_WORKERS, 3, "nginx", "least_conn"),
+    Setup(TWO_WORKERS, 4, "haproxy", "leastconn", killed=True, retries=2),
+    Setup(TWO_WORKERS, 4, "nginx", "least_conn", killed=True, retries=2),
+    Setup(TWO_WORKERS, 4, "haproxy", "leastconn", killed=True),
+    Setup(LIGHT_CPU, 2, "haproxy", "roundrobin", source=True),
+    Setup(LIGHT_CPU, 1, "nginx", "", source=True),
+    Setup(LIGHT_CPU, 2, "nginx", "least_conn"),
+    Setup(HEAVY_CPU, 2, "haproxy", "roundrobin", source=True),
+    Setup(HEAVY_CPU, 2, "nginx", "least_conn", source=True),
+    Setup(HEAVY_CPU, 2, "haproxy", "leastconn"),
 ]
 
 
-def requests(backends: Backends, seconds: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Poisson arrivals and their lengths. All balancers before the same backends get the same ones."""
-    rng, count = np.random.default_rng(seed), round(backends.rate * seconds)
+def requests(service: Service, seconds: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Poisson arrivals and their lengths."""
+    rng, count = np.random.default_rng(seed), round(service.rate * seconds)
     relative = np.minimum(rng.lognormal(-(LENGTH_SIGMA**2) / 2, LENGTH_SIGMA, count), LONGEST)
-    return np.sort(rng.uniform(0, seconds, count)), relative * backends.mean_length
+    return np.sort(rng.uniform(0, seconds, count)), relative * service.mean_length
 
 
 def outages(seconds: float) -> list[tuple[float, float]]:
