@@ -37,17 +37,15 @@ def as_work(path: Path, visits: Visits, lack: str) -> Served:
     return Served(response, "Responses do not grow with the number of requests in flight, so they are taken as work.")
 
 
-def _machine(service: Service, present: np.ndarray, held_back: bool) -> Group:
-    """`present` is how many requests each arrival made it hold. `held_back` is whether the proxy queued some."""
-    peak = int(present.max())
+def _machine(service: Service, present: np.ndarray, held: np.ndarray) -> Group:
+    """`present` counts the requests at the server as each one reached it. `held` marks those that the proxy queued."""
+    limit = int(np.median(present[held])) if held.mean() > 0.01 else None  # the proxy's, on requests at a server
     if service.cores:
-        return Group(
-            1, slots=service.cores, discipline="shared", max_jobs=service.workers or (held_back * peak or None)
-        )
-    if service.workers or held_back:
-        return Group(1, slots=service.workers or peak, max_jobs=held_back * peak or None)
+        return Group(1, slots=service.cores, discipline="shared", max_jobs=limit or service.workers)
+    if slots := service.workers or limit:
+        return Group(1, slots=slots, max_jobs=limit)
     usual = min(int(np.quantile(present, 0.95)), MAX_SLOTS)  # Rarer crowds may have slowed it unnoticed.
-    return Group(1, slots=usual, discipline="shared" if usual < peak else "fifo")
+    return Group(1, slots=usual, discipline="shared" if usual < present.max() else "fifo")
 
 
 def _stated(path: Path, fleet: Fleet, servers: int) -> list[Group]:
@@ -62,7 +60,7 @@ def _stated(path: Path, fleet: Fleet, servers: int) -> list[Group]:
     return machines
 
 
-def recovered(path: Path, visits: Visits, fleet: Fleet | None, held_back: bool) -> Served:
+def recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray) -> Served:
     """Recover the work under the `fleet` that the user stated, or else under the one that the log suggests."""
     each, present = visits.by_server(), visits.others_present() + 1
     if fleet:
@@ -70,10 +68,8 @@ def recovered(path: Path, visits: Visits, fleet: Fleet | None, held_back: bool) 
         services = [Service(cores=one.slots) if one.discipline == "shared" else Service(one.slots) for one in machines]
     else:
         services = infer_services(visits)
-        alike = {
-            service: present[np.array([one == service for one in services])[visits.server]] for service in {*services}
-        }
-        kinds = {service: _machine(service, seen, held_back) for service, seen in alike.items()}
+        alike = {kind: np.array([one == kind for one in services])[visits.server] for kind in set(services)}
+        kinds = {kind: _machine(kind, present[rows], held[rows]) for kind, rows in alike.items()}
         machines = [kinds[service] for service in services]
     work, misfit = np.empty(len(present)), np.empty(len(present))
     for rows, service, machine in zip(each, services, machines, strict=True):

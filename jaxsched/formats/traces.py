@@ -57,6 +57,7 @@ class Jobs(NamedTuple):
     seconds: np.ndarray  # each one's length or response, as logged
     speed: float  # what is left of --speed once the unit is allowed for
     delay: np.ndarray  # spent in the proxy before `seconds` began
+    queued: np.ndarray  # whether each one waited in the proxy's queue
     skipped: dict[str, int]
 
 
@@ -144,14 +145,17 @@ def _jobs(table: Table, how: Reading) -> Jobs:
     arrivals.check_span(stamped, stamps, bool(unit or how.date_format))
     step = arrivals.resolution(stamped, stamps)
     arrival = arrivals.spread(stamps.seconds, step, PREFILL_SECONDS if tokens else size.mean())
-    spread, delay = arrival is not stamps.seconds, np.broadcast_to(0.0, len(size))
+    spread, delay, queued = arrival is not stamps.seconds, np.broadcast_to(0.0, len(size)), np.zeros(len(size), bool)
     if timing == "end":
         # The format's response is the whole stay, which a length that the user chose need not be.
         stay = durations(table.column(table.roles["response"]))[used] if "response" in table.roles else size
         arrival = arrival - np.where(stay >= 0, stay, size)
     if "delay" in table.roles:
-        delay = table.column(table.roles["delay"]).numbers()[used]
-    return Jobs(found, timing, unit, stamps, step, spread, arrival, size, speed, delay, skipped)
+        delay, queued = (
+            table.column(table.roles["delay"]).numbers()[used],
+            table.column("queue_time").numbers()[used] > 0.002,
+        )
+    return Jobs(found, timing, unit, stamps, step, spread, arrival, size, speed, delay, queued, skipped)
 
 
 def _served(table: Table, jobs: Jobs, how: Reading) -> responses.Served:
@@ -179,8 +183,7 @@ def _served(table: Table, jobs: Jobs, how: Reading) -> responses.Served:
     if lack:
         served = responses.as_work(table.path, visits, lack)._replace(work=jobs.seconds)
     else:
-        held_back = "delay" in table.roles and np.mean(table.column("queue_time").numbers() > 0.005) > 0.01
-        served = responses.recovered(table.path, visits, fleet, bool(held_back))
+        served = responses.recovered(table.path, visits, fleet, held=jobs.queued)
     return served._replace(work=served.work[np.isin(jobs.columns[jobs.timing].rows, rows)])
 
 
