@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 DETAILED_JOBS = 1_000_000  # a longer generated stream is not broken down, so that memory stays flat
 OUTCOMES_AT_ONCE = 4_000_000
+SAMPLES = 480  # of a fleet that changes, so that an outage of minutes shows in a day
 PADDED_JOBS = 2**17  # up to this many, compiling the event engine takes longer than running it
 
 
@@ -204,7 +205,10 @@ def compare(
     if fleet.needs_events and config.streams * source.jobs <= PADDED_JOBS:
         config = replace(config, width=shared_width(chain(*named.values()), fleet))
     spans_time = source.arrival[-1] > 0 if isinstance(source, Trace) else source.jobs > 1
-    changes = bool(spans_time and (fleet.autoscale or fleet.has_outages))  # the fleet is sampled at arrivals
+    changes = bool(spans_time and (fleet.autoscale or fleet.has_outages))
+    if changes and breakdown:
+        span = source.arrival[-1] if isinstance(source, Trace) else source.jobs / source.rate
+        config = replace(config, sample_every=span / SAMPLES)
     tables = ["by_type", "over_time", *["fleet_over_time"] * changes] * breakdown + ["jobs"] * records
     settings, notes = describe(source, fleet, config)
     warned = warn(cautions(named, source, fleet, config))

@@ -8,7 +8,7 @@ from jaxsched.api.policies import PolicyLike, default_policies, load_policies
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet
-from jaxsched.dispatch.policies.policy import Batched, Policy
+from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
@@ -57,7 +57,7 @@ def shared_width(policies: Iterable[Policy], fleet: Fleet) -> int | None:
 
     Users' policies know nothing of padding, and a Q-network has an input for each machine of one size of fleet.
     """
-    if not all(isinstance(policy, Batched) and policy.machines is None for policy in policies):
+    if not all(policy.ignores_padding and policy.machines is None for policy in policies):
         return None
     return next(width for width in WIDTHS if width >= fleet.machines)
 

@@ -18,7 +18,6 @@ from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import Carry, ChunkInputs, rollout
 from jaxsched.dispatch.tally import Counting, Tally
-from jaxsched.dispatch.workloads.generated import Workload, draw_padded
 from jaxsched.dispatch.workloads.jobs import Job, Source, with_estimates
 from jaxsched.runtime import draws
 from jaxsched.runtime.native import COMPILER_OPTIONS, WIDE_VECTORS, WITHOUT_NAN
@@ -55,8 +54,7 @@ def _words(key: draws.Key, streams: Array, start: Array, steps: int) -> draws.Wo
 
 def draw_chunk(source: Source, config: RunConfig, streams: np.ndarray, start: int, steps: int) -> Job:
     """Jobs `start` to `start + steps` of the `streams`, with their estimates."""
-    draw = partial(draw_padded, source, outside_jit=True) if type(source) is Workload else source.draw
-    jobs = draw(config.seed, streams, start, steps)
+    jobs = source.draw(config.seed, streams, start, steps)
     if not config.estimate_error:
         return jobs
     return with_estimates(jobs, np.float32(config.estimate_error), np.uint32(config.seed), streams, np.int32(start))

@@ -1,5 +1,6 @@
 """The settings of one run of the simulator."""
 
+import math
 from dataclasses import dataclass
 
 from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_STREAMS, check_number
@@ -17,6 +18,10 @@ class RunConfig:
     width: int | None = None  # machines to pad the fleet to
     recorded: int = 0  # streams whose outcomes are kept job by job
     sections: int = 16  # groups of streams that get a histogram each
+    warm_up: int = 0  # jobs at the start of each stream that run, but are in no count, sum or histogram
+    window: tuple[float, float] = (0, math.inf)  # a job counts only if it arrives in these seconds
+    record_every: int = 1  # of a recorded stream, only the jobs whose number is a multiple of this are kept
+    sample_every: float = 0  # seconds between two entries of `Totals.timeline`, on the event engine; 0 for none
     response_targets: tuple[float, ...] = ()  # seconds; the completed jobs within each are counted
     wait_targets: tuple[float, ...] = ()
     wait_histogram: bool = False  # whether waits get a histogram, as responses do

@@ -6,33 +6,12 @@ import numpy as np
 
 from jaxsched.dispatch.engines.choice import engine_for
 from jaxsched.dispatch.machines import fleet_arrays
-from jaxsched.dispatch.model.checks import MAX_JOBS
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy, start_memory
 from jaxsched.dispatch.rollout import peek
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import Source
-from jaxsched.dispatch.workloads.trace import Resampled, Trace
 from jaxsched.errors import InputError
-
-
-def check_fleet_events(source: Source, fleet: Fleet) -> None:
-    """Refuse a fleet that would change so often during the arrivals that the run would seem to hang."""
-    if isinstance(source, Workload):
-        seconds = source.jobs / source.rate
-    else:
-        trace = source.trace if isinstance(source, Resampled) else source
-        seconds = trace.arrival[-1] if isinstance(trace, Trace) else 0
-    rates = {"mtbf": sum(2 * g.count / (g.mtbf + g.mttr) for g in fleet.groups if g.mtbf and g.mttr)}
-    if rules := fleet.autoscale:
-        rates["autoscale.period"] = 1 / rules.period if rules.target else 0
-        rates["autoscale.repeat"] = len(rules.schedule) / rules.repeat if rules.repeat else 0
-    for name, rate in rates.items():
-        if rate * seconds > MAX_JOBS:
-            raise InputError(
-                f"{name} makes {rate * seconds:.2g} events in the {seconds:.3g} s of the arrivals, over the limit of "
-                f"{MAX_JOBS:,}; lengthen it, or check the unit of time"
-            )
 
 
 def check_policy(policy: Policy, fleet: Fleet, like: Source | None = None) -> None:

@@ -176,6 +176,8 @@ class EventBlock:
         sums = {name: total.on_host() for name, total in totals.items() if total}
         sums |= {name: np.asarray(count) for name, count in counts.items() if name != "ended"}
         sums |= {"drain": state.now.on_host() - sums["duration"], "invalid": np.asarray(state.invalid)}
+        sums |= {"early_response": sums.pop("early_wait") + sums["work"] / 2, "jobs": self.total}
+        sums["early_completed"] = (self.total - sums["rejected"] - sums["timed_out"] - sums["failed"]) / 2
         if state.retries:
             sums["retries"] = np.asarray(state.retries.made)
         if self.fleet.is_llm:
@@ -191,7 +193,7 @@ class EventBlock:
             sums,
             histograms.pop("response"),
             outcomes,
-            **{f"{name}_histogram": histogram for name, histogram in histograms.items()},
+            **{f"{name}_histogram": histogram for name, histogram in histograms.items()},  # type: ignore[arg-type]
             **{f"{name}s_within": counts for name, counts in within.items()},
             details=details,
         )

@@ -27,14 +27,17 @@ UNCOUNTED = 2**30
 class Totals(NamedTuple):
     """One policy's run on some streams, on the host. Histograms and counts within targets are of completed jobs.
 
-    `sums` has the fields of `Sums` and those of `with_usage`; `failed` and `retries`; and `drain`, the seconds from the
-    last arrival until the fleet is idle. On llm machines it also has `ttft`, `tpot`, the `tpot_jobs` that have one,
-    and the attempts that were `too_large`.
+    `sums` has the `jobs` that count and, of those, the `successes` and the `rejected`, `timed_out` and `failed`; the
+    `wait` and the `work` of the completed ones; `early_completed` and `early_response`, of the first half of the jobs;
+    and the `retries`. `duration` runs to the last arrival, and `drain` from there until the fleet is idle. In that time
+    `busy` and `slot_seconds` are the slot-seconds used and paid for, beside `machine_seconds`, `cost` in hours x price
+    and `energy` in joules. On llm machines there are also `ttft`, `tpot`, the `tpot_jobs` that have one, and the
+    attempts that were `too_large`. None of them includes the warm-up.
     """
 
     sums: dict[str, np.ndarray]  # [streams]
     histogram: np.ndarray  # [sections, BINS] of responses
-    outcomes: Outcome | None  # [jobs, recorded streams]
+    outcomes: Any  # [jobs, recorded streams]
     wait_histogram: np.ndarray | None = None  # [sections, BINS]
     responses_within: np.ndarray | None = None  # [targets, streams]
     waits_within: np.ndarray | None = None  # [targets, streams]
@@ -43,6 +46,7 @@ class Totals(NamedTuple):
     ttfts_within: np.ndarray | None = None
     tpots_within: np.ndarray | None = None
     details: dict[str, np.ndarray] | None = None  # [jobs, recorded streams] what else the event engine knows of a job
+    timeline: dict[str, np.ndarray] | None = None  # [samples] sums from the start of stream 0, by the names in SAMPLED
 
 
 HISTOGRAMS = ("histogram", "wait_histogram", "ttft_histogram", "tpot_histogram")  # the fields that streams share

@@ -55,5 +55,13 @@ class Precise(NamedTuple):
     def is_before(self, other: "Precise") -> Array:
         return jnp.where(self.value == other.value, self.residue < other.residue, self.value < other.value)
 
+    def least(self) -> "Precise":
+        """Of an array of them."""
+        value = jnp.min(self.value)
+        return Precise(value, jnp.where(self.value == value, self.residue, jnp.inf).min())
+
     def on_host(self) -> np.ndarray:
         return np.asarray(self.value, np.float64) + np.asarray(self.residue)
+
+
+NOUGHT, NOT_DUE = Precise(np.float32(0), np.float32(0)), Precise(np.float32(NEVER), np.float32(0))

@@ -3,77 +3,114 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from itertools import chain, zip_longest
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsched.dispatch.blocks import Block
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.conformance import check_fleet_events, check_policy
-from jaxsched.dispatch.engines.choice import fifo_for
-from jaxsched.dispatch.engines.engine import Outcome
-from jaxsched.dispatch.event_blocks import EventBlock
-from jaxsched.dispatch.layout import WIDE, layout_for
+from jaxsched.dispatch.conformance import check_policy
+from jaxsched.dispatch.engine.blocks import BlockTooLarge, Runner, Setup
+from jaxsched.dispatch.engine.conformance import check_fleet_events
+from jaxsched.dispatch.engine.outcome import Outcome
+from jaxsched.dispatch.llm_run import run_llm_blocks
 from jaxsched.dispatch.metrics import HISTOGRAMS, Counts, Totals
-from jaxsched.dispatch.model.checks import MAX_RECORDS, MAX_TRACE_JOBS, check_number
+from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_RECORDS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
-from jaxsched.dispatch.workloads.jobs import Source
+from jaxsched.dispatch.workloads.jobs import Source, power_of_two
 from jaxsched.errors import InputError
 from jaxsched.runtime import devices, hosts
 
 STREAMS_PER_CORE = 64  # with up to this many for each core, the CPU is about as fast as an accelerator
+HOST_STREAMS = 256  # with fewer for each host, hosts divide the policies instead
+FEW_STREAMS = 6  # run one at a time on a CPU, and more side by side in its vector lanes
+CPU_BLOCKS, WIDEST = ((32, 16), (512, 32)), 128  # up to so many streams, this many in a block; and in that of more
+MOST_BLOCKS = 64  # that run one after another in the same buffers
 
 Progress = Callable[[int, int], None]
 Watch = Callable[[Counts], None]
 
 
+def _block_size(setup: Setup, streams: int) -> int:
+    """Streams in a block. On a CPU there are only a few sizes, because each is compiled anew."""
+    if devices.on_cpu():
+        size = 1 if streams < FEW_STREAMS else next((size for most, size in CPU_BLOCKS if streams <= most), WIDEST)
+    else:
+        size = -(-streams // devices.workers())
+    size = min(setup.config.chunk, streams) if setup.config.chunk else size
+    most = min(setup.most_streams(setup.program(size)), MAX_CHUNK, _most_countable(setup))
+    return size if size <= most else power_of_two(most + 1) // 2
+
+
+def _most_countable(setup: Setup) -> int:
+    """Streams that can share their histograms, which count in int32."""
+    return setup.config.histograms * (2**31 // power_of_two(setup.source.jobs + 1))
+
+
 def _run_blocks(
-    policies: Sequence[Policy],
-    source: Source,
-    fleet: Fleet,
-    config: RunConfig,
+    setups: Sequence[Setup],
     streams: range,
     progress: Progress | None,
     stop: threading.Event | None,
     watch: Watch | None,
 ) -> Iterator[tuple[int, Totals]]:
-    """A policy's index and its totals on some of the streams, with each policy's streams in order."""
-    size, steps, teams = layout_for(policies, source, fleet, config, len(streams))
-    blocks, starts = [range(first, first + size) for first in streams[::size]], range(0, source.jobs, steps)
-    done, total, lock, ended = 0, len(policies) * len(blocks) * size * len(starts), threading.Lock(), threading.Event()
-    counts: list[dict[int, Counts]] = [{} for _ in policies]  # by the block's first stream
+    """A setup's index and its totals on some of the streams, with each setup's streams in order."""
+    lock, ended = threading.Lock(), threading.Event()
+    done, total = 0, sum(setup.source.jobs for setup in setups) * len(streams)
+    counts: list[dict[int, Counts]] = [{} for _ in setups]  # by the block's first stream
+
+    def report(index: int, runner: Runner, more: int) -> None:
+        nonlocal done
+        with lock:
+            done = min(done + more, total)
+            if progress:
+                progress(done, total)
+            if watch:
+                counts[index][runner.rows.start] = runner.counts()
+                watch(jax.tree.map(lambda *blocks: sum(blocks), *counts[index].values()))
 
     def stop_if_asked() -> None:
         if ended.is_set() or (stop and stop.is_set()):
             raise CancelledError
 
-    def run(team: list[int], rows: range) -> list[tuple[int, Totals]]:
-        nonlocal done
+    def run_in_turn(index: int, rows: range, size: int) -> list[Totals]:
         stop_if_asked()
-        kind = EventBlock if fleet.needs_events else Block
-        block = kind([policies[i] for i in team], source, fleet, config, rows, streams.stop)
-        for start in starts:
-            for _ in block.place(start, steps):
+        runner, parts = Runner(setups[index], size), []
+        for block in devices.cut(rows, size):
+            before = 0
+            for arrived in runner.run(block):
                 stop_if_asked()
-            if progress:
-                with lock:
-                    done = min(done + len(team) * len(rows), total)
-                    progress(done, total)
-            if watch:
-                for i, latest in zip(team, block.counts(start + steps), strict=True):
-                    with lock:
-                        counts[i][rows.start] = latest
-                        watch(jax.tree.map(lambda *blocks: sum(blocks), *counts[i].values()))
-        return list(zip(team, block.totals(), strict=True))
+                report(index, runner, arrived - before)
+                before = arrived
+            parts.append(runner.totals())
+        return [*parts[:-1], parts[-1]._replace(**runner.histograms())]  # type: ignore[arg-type]
 
-    def run_to_fit(task: tuple[list[int], range]) -> list[tuple[int, Totals]]:
-        return [one for part in devices.in_halves(lambda rows: run(task[0], rows), task[1]) for one in part]
+    def run(task: tuple[int, range, int]) -> tuple[int, list[Totals]]:
+        """In smaller blocks, if the memory runs out."""
+        index, rows, size = task
+        try:
+            return index, run_in_turn(*task)
+        except (BlockTooLarge, jax.errors.JaxRuntimeError, ValueError) as error:
+            if size == 1 or not (isinstance(error, BlockTooLarge) or "RESOURCE_EXHAUSTED" in str(error)):
+                raise
+        with lock:
+            counts[index] = {first: some for first, some in counts[index].items() if first not in rows}
+        size = 1 if devices.on_cpu() else size // 2
+        return index, [part for block in devices.cut(rows, size) for part in run((index, block, size))[1]]
 
-    # The last policies are the slowest to compile, so they start first.
-    for parts in devices.map_blocks(run_to_fit, [(team, rows) for rows in blocks for team in teams[::-1]], ended):
-        yield from parts
+    def tasks(index: int) -> list[tuple[int, range, int]]:
+        """Many blocks share their histograms, which are then cleared and summed only once."""
+        setup, size = setups[index], _block_size(setups[index], len(streams))
+        blocks = min(len(streams) // (size * 2 * devices.workers()), _most_countable(setup) // size, MOST_BLOCKS)
+        together = size * max(blocks, 1) if size % setup.config.histograms == 0 else size
+        return [(index, rows, size) for rows in devices.cut(streams, together)]
+
+    # Policies take turns, so that the cores compile different ones. The last are the slowest, so they start first.
+    turns = zip_longest(*map(tasks, reversed(range(len(setups)))))
+    for index, parts in devices.map_blocks(run, filter(None, chain.from_iterable(turns)), ended):
+        yield from ((index, part) for part in parts)
 
 
 class _Joiner:
@@ -81,13 +118,16 @@ class _Joiner:
 
     def __init__(self) -> None:
         self.histograms: dict[str, Any] = {}  # summed
+        self.timeline: Any = None
         self.columns: list[Totals] = []  # for each part, the totals that have streams as their last axis
         self.records: list[tuple[Outcome, Any]] = []  # and the recorded ones
 
     def add(self, part: Totals) -> None:
-        more = jax.tree.map(lambda counts: counts.astype(np.int64), {name: getattr(part, name) for name in HISTOGRAMS})
-        self.histograms = jax.tree.map(np.add, self.histograms, more) if self.histograms else more
-        self.columns.append(part._replace(**dict.fromkeys((*HISTOGRAMS, "outcomes", "details"))))  # type: ignore[arg-type]
+        for name in HISTOGRAMS:
+            if (more := getattr(part, name)) is not None:
+                self.histograms[name] = self.histograms.get(name, np.int64(0)) + more
+        self.timeline = self.timeline or part.timeline
+        self.columns.append(part._replace(**dict.fromkeys((*HISTOGRAMS, "outcomes", "details", "timeline"))))  # type: ignore[arg-type]
         self.records += [(part.outcomes, part.details)] if part.outcomes else []
 
     def totals(self) -> Totals:
@@ -96,7 +136,7 @@ class _Joiner:
 
         whole, (outcomes, details) = joined(self.columns), joined(self.records) if self.records else (None, None)
         sums = {name: x.astype(float) for name, x in whole.sums.items()}
-        return whole._replace(sums=sums, outcomes=outcomes, details=details, **self.histograms)
+        return whole._replace(sums=sums, outcomes=outcomes, details=details, timeline=self.timeline, **self.histograms)
 
 
 def _from_all_hosts(own: _Joiner) -> Totals:
@@ -120,26 +160,29 @@ def simulate(
 ) -> list[Totals]:
     """Run every policy on the same jobs. Processes divide the streams or, when those are few, the policies.
 
-    `progress(done, total)` is called after each chunk, and so is `watch` with each policy's counts in this process.
-    An exception in either ends the run. Once `stop` is set, the run raises `CancelledError`.
+    After each call of the kernel it calls `progress(done, total)`, and `watch` with the policy's counts in this
+    process. An exception in either ends the run. Once `stop` is set, the run raises `CancelledError`.
     """
-    for policy in policies:
-        check_policy(policy, fleet, source)
-    check_number("the number of jobs to record", config.recorded * source.jobs, 0, MAX_RECORDS, whole=True)
-    if fleet.needs_events:
-        check_fleet_events(source, fleet)
-    elif any(fifo_for(source, fleet, policy=policy).has_queues for policy in policies):
-        check_number("jobs, with a queue limit or a policy that counts,", source.jobs, 1, MAX_TRACE_JOBS, whole=True)
-    if config.streams < WIDE * hosts.count() and len(policies) >= hosts.count():
+    rows = config.recorded * -(-source.jobs // config.record_every)
+    check_number("the number of jobs to record", rows, 0, MAX_RECORDS, whole=True)
+    check_fleet_events(source, fleet)
+    if fleet.is_llm:
+        for policy in policies:
+            check_policy(policy, fleet, source)
+    setups = [] if fleet.is_llm else [Setup.of(policy, source, fleet, config) for policy in policies]
+    if config.streams < HOST_STREAMS * hosts.count() and len(policies) >= hosts.count():
         own, streams = hosts.share(len(policies)), range(config.streams)
     else:
         own, streams = range(len(policies)), hosts.share(config.streams)
     joiners = [_Joiner() for _ in policies]
     with devices.cpu_if_narrow(len(streams), STREAMS_PER_CORE):
-        chosen = [policies[i] for i in own]
-        for i, part in _run_blocks(chosen, source, fleet, config, streams, progress, stop, watch) if streams else ():
-            if part.sums["invalid"].any():
-                name, last = chosen[i].name, fleet.machines - 1
+        if fleet.is_llm:
+            parts = run_llm_blocks([policies[i] for i in own], source, fleet, config, streams, progress, stop, watch)
+        else:
+            parts = _run_blocks([setups[i] for i in own], streams, progress, stop, watch)
+        for i, part in parts if streams else ():
+            if np.any(part.sums.get("invalid", 0)):
+                name, last = policies[own[i]].name, fleet.machines - 1
                 raise InputError(f"{name} chose a machine outside 0 to {last}, or compared NaN costs")
             joiners[own[i]].add(part)
     return [_from_all_hosts(joiner) for joiner in joiners]

@@ -5,25 +5,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxsched.dispatch.analysis.load import with_defaults
-from jaxsched.dispatch.engines.choice import engine_for
-from jaxsched.dispatch.engines.engine import Outcome
-from jaxsched.dispatch.engines.events.balancer import least_loaded
-from jaxsched.dispatch.engines.events.engine import Events, Turn
-from jaxsched.dispatch.engines.events.masks import if_only
-from jaxsched.dispatch.engines.events.state import State
-from jaxsched.dispatch.machines import Machines, fleet_arrays
-from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, check_number
+from jaxsched.dispatch.engine.arrays import FleetArrays, fleet_arrays
+from jaxsched.dispatch.engine.balancer import least_loaded
+from jaxsched.dispatch.engine.choice import engine_for, most_held
+from jaxsched.dispatch.engine.loop import Engine, Stream, run
+from jaxsched.dispatch.engine.outcome import Ended, Outcome
+from jaxsched.dispatch.engine.tables import NONE, get, put, row_if, table_of, when
+from jaxsched.dispatch.model.checks import MAX_UNFINISHED_JOBS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation
-from jaxsched.dispatch.rollout import peek, place
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.trace import Trace
-from jaxsched.runtime.tables import write_rows
+
+UNKNOWN = Outcome(NONE, np.float32(np.nan), np.float32(np.nan), NONE)
 
 
 class Dynamics(NamedTuple):
@@ -40,58 +40,86 @@ class EventDynamics(Dynamics):
 
 
 class Progress(NamedTuple):
-    state: State
-    outcomes: Outcome  # [jobs, 1]; the status is -1 and the times are NaN until a job has ended
+    state: Any
+    outcomes: Outcome  # [jobs] UNKNOWN until a job has ended
 
 
-def _one_stream(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[..., None], tree)
+def _offered(state: Any, job: Job) -> Any:
+    like = state.stream.job
+    job = jax.tree.map(lambda field, own: jnp.asarray(field, own.dtype), job, like)
+    return state._replace(stream=state.stream.offered(job))
 
 
-def _only_stream(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[..., 0], tree)
+def _fifo_dynamics(engine: Engine, fleet: FleetArrays, jobs: Callable[..., Job]) -> Dynamics:
+    def arrived(state: Any, job: Job) -> Any:
+        return engine.step(fleet, _offered(state, job), None, lambda *_: None)[0]
+
+    def step(state: Any, job: Job, machine: ArrayLike) -> tuple[Any, Outcome]:
+        machine = jnp.asarray(machine, jnp.int32)
+        state, outcome = engine.place(fleet, arrived(state, job), machine, UNKNOWN, lambda _, ended: ended.outcome)
+        return state, outcome._replace(machine=machine, wait=jnp.where(outcome.machine < 0, jnp.inf, outcome.wait))
+
+    def observe(state: Any, job: Job) -> Observation:
+        return engine.observe(fleet, arrived(state, job))
+
+    return Dynamics(jobs, lambda: jax.tree.map(jnp.asarray, engine.init(fleet)), observe, step)
 
 
-def _event_dynamics(engine: Events, fleet: Machines, count: int, jobs: Callable[..., Job]) -> EventDynamics:
+def _event_dynamics(engine: Engine, fleet: FleetArrays, count: int, jobs: Any) -> EventDynamics:
     def init(seed: ArrayLike = 0, stream: ArrayLike = 0) -> Progress:
-        none, unknown = jnp.full((count, 1), -1, jnp.int32), jnp.full((count, 1), jnp.nan, jnp.float32)
-        return Progress(engine.init(fleet, 1, seed, stream), Outcome(none, unknown, unknown, none))
+        return Progress(engine.init(fleet, seed, stream), table_of(UNKNOWN, count))
 
-    def handle(progress: Progress, turn: Turn, job: Job, machine: Array) -> Progress:
-        state, ended = engine.step(fleet, turn, job, machine)
-        write = lambda column, value: write_rows(column, ended.number, value)  # noqa: E731
-        return Progress(state, jax.tree.map(write, progress.outcomes, ended.outcome))
+    def on_end(outcomes: Outcome, ended: Ended) -> Outcome:
+        wait = jnp.where(get(outcomes.wait, ended.number) == jnp.inf, jnp.inf, ended.outcome.wait)
+        return put(outcomes, ended.number, ended.outcome._replace(wait=wait))
 
-    def until_arrival(progress: Progress, job: Job) -> tuple[Progress, Turn, Observation]:
-        """Handle the events before `job` arrives."""
+    def until_arrival(progress: Progress, job: Job) -> Progress:
+        """Up to the decision about `job`, or just past its arrival if there is none."""
 
-        def one_event(loop: tuple[Progress, Array]) -> tuple[Progress, Array]:
-            turn, seen = engine.observe(fleet, loop[0].state, job)
-            machine = least_loaded(fleet, turn.state.held, seen.slots > 0)
-            return handle(loop[0], engine.held_back(turn, turn.arrives), job, machine), ~(turn.arrives | turn.idle)[0]
+        def place_earlier_attempt(progress: Progress) -> Progress:
+            state, outcomes = progress
+            machine = least_loaded(fleet, state.held, engine.observe(fleet, state).usable)
+            return Progress(*engine.place(fleet, state, machine, outcomes, on_end))
 
-        progress = jax.lax.while_loop(lambda loop: loop[1], one_event, (progress, jnp.array(True)))[0]
-        turn, seen = engine.observe(fleet, progress.state, job)
-        return progress, turn, seen
+        def has_arrived(_: Any, stream: Stream) -> Array:
+            return stream.needs_job  # type: ignore[no-any-return]
+
+        def go_on(progress: Progress) -> Progress:
+            progress = when(progress.state.stream.asks, place_earlier_attempt, progress)
+            return Progress(*run(engine, fleet, *progress, job_at=lambda _: job, on_end=on_end, pauses=has_arrived))
+
+        def goes_on(progress: Progress) -> Array:
+            state = progress.state
+            return ~(state.stream.needs_job | engine.is_over(state) | engine.is_full(state))
+
+        state = _offered(progress.state, job)
+        job = state.stream.job
+        return jax.lax.while_loop(goes_on, go_on, Progress(state, progress.outcomes))  # type: ignore[no-any-return]
 
     def observe(progress: Progress, job: Job) -> Observation:
-        return _only_stream(until_arrival(progress, _one_stream(job))[2])
+        return engine.observe(fleet, until_arrival(progress, job).state)
 
     def step(progress: Progress, job: Job, machine: ArrayLike) -> tuple[Progress, Outcome]:
-        progress, turn, _ = until_arrival(progress, job := _one_stream(job))
-        chosen = _one_stream(machine).astype(jnp.int32)
-        progress = handle(progress, turn, job, chosen)
-        nowhere = if_only(turn.asks & ((chosen < 0) | (chosen >= fleet.size)), turn.number)
-        wait = write_rows(progress.outcomes.wait, nowhere, jnp.float32([jnp.inf]))
-        progress = progress._replace(outcomes=progress.outcomes._replace(wait=wait))
-        return progress, jax.tree.map(lambda column: column[turn.number[0], 0], progress.outcomes)
+        number, machine = progress.state.stream.arrived, jnp.asarray(machine, jnp.int32)
+        state, outcomes = until_arrival(progress, job)
+        nowhere = state.stream.asks & ((machine < 0) | (machine >= fleet.size))
+        outcomes = outcomes._replace(wait=put(outcomes.wait, row_if(nowhere, number), jnp.inf))
+        state, outcomes = when(
+            state.stream.asks, lambda both: engine.place(fleet, both[0], machine, both[1], on_end), (state, outcomes)
+        )
+
+        def report_loss(both: tuple[Any, Outcome]) -> tuple[Any, Outcome]:
+            return engine.step(fleet, *both, on_end)
+
+        state, outcomes = when(state.loss.row >= 0, report_loss, (state, outcomes))
+        return Progress(state, outcomes), get(outcomes, number)
 
     def outcomes(progress: Progress) -> Outcome:
-        like = jax.eval_shape(lambda: jobs(0, 0))
-        none = jax.tree.map(lambda field: jnp.zeros(1, field.dtype), like)._replace(gap=jnp.float32([jnp.inf]))
-        (state, outcome), *_ = until_arrival(progress, none)
-        wait, execution = (jnp.where(state.overflowed > 0, jnp.nan, time) for time in (outcome.wait, outcome.execution))
-        return _only_stream(outcome._replace(wait=wait, execution=execution))
+        state, outcome = until_arrival(progress, progress.state.stream.job._replace(gap=jnp.inf))
+        wait, execution = (
+            jnp.where(engine.is_over(state), time, jnp.nan) for time in (outcome.wait, outcome.execution)
+        )
+        return outcome._replace(wait=wait, execution=execution)
 
     functions = EventDynamics(jobs, init, observe, step)
     functions.outcomes = outcomes
@@ -112,25 +140,19 @@ def dynamics(
 
     On a fleet that needs the event engine, `step` gives NaN times unless the job is lost at once, and a fifth function,
     `outcomes(state)`, finishes all the jobs and returns their outcomes. Retries, and attempts that leave the balancer's
-    queue, go to the least loaded machine. `room` is the most jobs that the state can hold at once, by default all of
-    them. Less is faster on a GPU, and all times are NaN if it was too little.
+    queue, go to the least loaded machine. `room` is how many jobs the state must be able to hold at once, by default
+    all of them. Less is faster under `vmap`, and all times are NaN if it was too little.
     """
     source, fleet = with_defaults(workload, fleet)
     if room is not None:
-        check_number("room", room, 1, MAX_HELD_JOBS, whole=True)
-    engine, machines = engine_for(source, fleet, tracks_jobs=tracks_jobs, room=room), fleet_arrays(fleet, source.types)
+        check_number("room", room, 1, MAX_UNFINISHED_JOBS, whole=True)
+    held = (fleet.needs_events and room) or most_held(fleet, source.jobs)
+    engine, arrays = engine_for(source, fleet, held=held, tracks_jobs=tracks_jobs), fleet_arrays(fleet, source.types)
 
     def jobs(seed: ArrayLike = 0, stream: ArrayLike = 0) -> Job:
-        return _only_stream(source.draw(seed, _one_stream(stream), 0, source.jobs))  # type: ignore[arg-type]
+        drawn = source.draw(seed, jnp.asarray(stream)[None], 0, source.jobs)  # type: ignore[arg-type]
+        return jax.tree.map(lambda field: field[:, 0], drawn)  # type: ignore[no-any-return]
 
-    if isinstance(engine, Events):
-        return _event_dynamics(engine, machines, source.jobs, jobs)
-
-    def observe(state: Any, job: Job) -> Observation:
-        return _only_stream(peek(engine, machines, state, _one_stream(job)))
-
-    def step(state: Any, job: Job, machine: ArrayLike) -> tuple[Any, Outcome]:
-        state, _, outcome = place(engine, machines, state, _one_stream(job), lambda _: (None, _one_stream(machine)))
-        return state, _only_stream(outcome.checked(machines.size))
-
-    return Dynamics(jobs, lambda: engine.init(machines, 1), observe, step)
+    if fleet.needs_events:
+        return _event_dynamics(engine, arrays, source.jobs, jobs)
+    return _fifo_dynamics(engine, arrays, jobs)

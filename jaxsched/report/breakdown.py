@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from jaxsched.dispatch.analysis.load import fleet_seconds
-from jaxsched.dispatch.engines.engine import COMPLETED, STATUS, Outcome
+from jaxsched.dispatch.engine.outcome import COMPLETED, STATUS, Outcome
 from jaxsched.dispatch.metrics import Totals
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.trace import Trace
 
 PERIODS, FLEET_PERIODS = 60, 480  # the fleet gets shorter ones, so that an outage of minutes shows in a day
-MACHINE_SECONDS = {"paid_for": "paid_seconds", "in_service": "service_seconds", "busy": "busy_seconds"}
+MACHINE_SECONDS = {"paid_for": "paid", "in_service": "in_service", "busy": "busy"}
 
 
 def break_down(kind: str, streams: Sequence[Trace], totals: Totals, fleet: Fleet) -> pd.DataFrame:
@@ -29,7 +29,7 @@ def break_down(kind: str, streams: Sequence[Trace], totals: Totals, fleet: Fleet
     if kind == "over_time":
         return served(0).over_time(fleet)
     if kind == "fleet_over_time":
-        return served(0).fleet_over_time()
+        return served(0).fleet_over_time(totals.timeline)
     records = {stream: served(stream).records() for stream in range(len(streams))}
     return pd.concat(records, names=["stream", None]).reset_index("stream")
 
@@ -43,8 +43,7 @@ class Served(NamedTuple):
 
     @property
     def completed(self) -> np.ndarray:
-        status = self.outcome.status
-        return np.ones(self.jobs.jobs, bool) if status is None else np.asarray(status == COMPLETED)
+        return np.asarray(self.outcome.status == COMPLETED)
 
     @property
     def succeeded(self) -> np.ndarray:
@@ -55,7 +54,6 @@ class Served(NamedTuple):
         jobs, outcome, details = self
         further = {"input_tokens": jobs.input_tokens, "output_tokens": jobs.output_tokens}
         further |= {name: details.get(name) for name in ("attempts", "ttft", "tpot")}
-        status = np.zeros(jobs.jobs, int) if outcome.status is None else outcome.status
         return pd.DataFrame(
             {
                 "job": np.arange(jobs.jobs),
@@ -64,7 +62,7 @@ class Served(NamedTuple):
                 "length": jobs.length,
                 "deadline": np.nan if jobs.deadline is None else jobs.deadline,
                 "machine": outcome.machine,
-                "status": pd.Categorical.from_codes(status, STATUS),
+                "status": pd.Categorical.from_codes(outcome.status, STATUS),
                 "wait": outcome.wait,
                 "execution": outcome.execution,
                 "response": np.where(self.completed, outcome.response, np.nan),
@@ -119,12 +117,15 @@ class Served(NamedTuple):
             backlog=mean_jobs(self.outcome.wait), end=edges[1:], unfinished=mean_jobs(self.outcome.response)
         )
 
-    def fleet_over_time(self) -> pd.DataFrame:
-        """The mean number of machines paid for, in service and busy. It is taken as constant between two arrivals."""
+    def fleet_over_time(self, timeline: dict[str, np.ndarray] | None) -> pd.DataFrame:
+        """The mean number of machines paid for, in service and busy. It is taken as constant between two samples."""
         edges = self._edges(FLEET_PERIODS)
         table = {"start": edges[:-1], "end": edges[1:]}
+        if timeline is None:  # an llm fleet's
+            seconds = (self.details[f"{name}_seconds"] for name in ("paid", "service", "busy"))
+            timeline = dict(zip(MACHINE_SECONDS.values(), seconds, strict=True), moment=self.jobs.arrival)
         for name, so_far in MACHINE_SECONDS.items():
-            table[name] = np.diff(np.interp(edges, self.jobs.arrival, self.details[so_far])) / edges[1]
+            table[name] = np.diff(np.interp(edges, timeline["moment"], timeline[so_far])) / edges[1]
         return pd.DataFrame(table)
 
 

@@ -96,8 +96,9 @@ def queues_grow(totals: Totals, jobs: int, overloaded: bool) -> bool:
     the signs are stretched executions and a backlog at the end.
     """
     wait, early, work, drain, duration = (
-        totals.sums[n].mean() for n in ("wait", "early_wait", "work", "drain", "duration")
+        totals.sums[n].mean() for n in ("wait", "early_response", "work", "drain", "duration")
     )
+    early -= work / 2
     busy = totals.sums["busy"].mean()
     if work - busy > (1 if overloaded else 5) * busy and drain > max(0.01 * duration, work / jobs / 2) and jobs >= 100:
         return True

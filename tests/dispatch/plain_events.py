@@ -23,7 +23,7 @@ COMPLETION, SCHEDULED, RANDOM, NOTICE, STARTUP, STEP, PERIOD, RESIZE, FAILURE, R
 
 def random_words(seed, stream, purpose, rows, columns):
     key = draws.threefry(draws.purpose_key(np.uint32(seed), purpose), stream, 0)
-    return draws.threefry(key, np.arange(rows)[:, None], np.arange(columns)[None])[0]
+    return draws.threefry(key, np.arange(rows)[:, None], np.arange(columns)[None])
 
 
 @dataclass(eq=False)
@@ -132,14 +132,20 @@ class Run:
     def __init__(self, trace, fleet, choose, seed=0, stream=0):
         self.trace, self.fleet, self.choose, self.client = trace, fleet, choose, fleet.client or js.Client()
         groups = [group for group in fleet.groups for _ in range(group.count)]
-        spans = np.asarray(draws.exponential(random_words(seed, stream, "outage", len(groups), 1024)), float)
-        self.jitters = np.asarray(draws.uniform(random_words(seed, stream, "jitter", trace.jobs, 21)), float)
+        first, second = random_words(seed, stream, "outage", len(groups), 1024)
+        spans, chances = np.asarray(draws.exponential(first), float), np.asarray(draws.uniform(second[:, 0]))
+        self.jitters = np.asarray(draws.uniform(random_words(seed, stream, "jitter", trace.jobs, 21)[0]), float)
         self.machines = []
         for number, group in enumerate(groups):
             own = [one for one in fleet.outages if one.machine <= number < one.machine + one.count]
             outages = [(one.start, one.start + (one.duration or NEVER)) for one in own]
-            flips = list(np.cumsum(spans[number] * ([group.mtbf, group.mttr] * 512))) if group.mtbf else [NEVER]
-            self.machines.append(Machine(number, group, outages, flips, [0.0] * group.slots))
+            flips, down = [NEVER], bool(group.mtbf and chances[number] < group.mttr / (group.mtbf + group.mttr))
+            if group.mtbf:
+                means = [group.mttr, group.mtbf] if down else [group.mtbf, group.mttr]
+                lengths = [spans[number, 0], *spans[number, 2:], 1] if down else spans[number]
+                flips = list(np.cumsum(np.multiply(lengths, means * 512)))
+            machine = Machine(number, group, outages, flips, [0.0] * group.slots, random_down=down, known_down=down)
+            self.machines.append(machine)
         self.edges = sorted({moment for machine in self.machines for span in machine.outages for moment in span})
         self.scaler = fleet.autoscale and Autoscaler(fleet.autoscale, len(groups))
         for machine in self.machines[self.scaler.wanted :] if self.scaler else ():

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsched as js
-from jaxsched.dispatch.policies.policy import start_memory
+from jaxsched.dispatch.policies.policy import first_memory
 from jaxsched.dispatch.policies.registry import FIXED
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
@@ -124,21 +124,24 @@ def test_only_haproxy_can_draw_a_busy_machine_twice(name, chance):
 def choices_among(policy, usable, slots):
     """[steps, streams] The choices among idle machines. `usable` is [steps, machines, streams]."""
     _, machines, streams = usable.shape
-    none, index = jnp.zeros((machines, streams), jnp.int32), jnp.arange(machines)[:, None]
+    none, zero = jnp.zeros(machines, jnp.int32), jnp.zeros(machines)
 
     def step(memory, inputs):
-        usable, keys = inputs
-        one, zero = jnp.ones(streams), none.astype(float)
+        usable, key = inputs
         observation = js.Observation(
-            **{"length": one, "deadline": one, "gap": one, "type": none[0], "machines": none[0] + machines},
-            **{"backlog": zero, "execution": zero + 1, "tiebreak": none + index, "usable": usable, "match": usable},
-            **{"speed": usable.astype(float), "slots": usable * jnp.array(slots)[:, None]},
+            **{"length": 1.0, "deadline": 1.0, "gap": 1.0, "type": 0, "machines": jnp.int32(machines)},
+            **{"backlog": zero, "execution": zero + 1, "tiebreak": jnp.arange(machines), "usable": usable},
+            **{"match": usable, "speed": usable.astype(float), "slots": usable * jnp.array(slots)},
             **{"unfinished": none, "finished": none, "mean_response": zero, "peak_response": zero},
         )
-        return policy.act(None, memory, observation, keys)
+        return policy.act(None, memory, observation, key)
 
-    keys = jax.random.split(jax.random.key(0), (len(usable), streams))
-    return np.asarray(jax.lax.scan(step, start_memory(policy, machines, streams), (usable, keys))[1])
+    def stream(*inputs):
+        return jax.lax.scan(step, first_memory(policy, machines), inputs)[1]
+
+    return np.asarray(
+        jax.jit(jax.vmap(stream, -1, -1))(usable, jax.random.split(jax.random.key(0), (len(usable), streams)))
+    )
 
 
 @pytest.mark.parametrize(

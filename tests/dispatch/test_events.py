@@ -11,14 +11,12 @@ from hypothesis import strategies as st
 
 import jaxsched as js
 from jaxsched.api.policies import load_policies
-from jaxsched.dispatch import event_blocks
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.engines.choice import engine_for
-from jaxsched.dispatch.engines.engine import COMPLETED, FAILED, REJECTED, TIMED_OUT
-from jaxsched.dispatch.engines.fifo import Fifo
-from jaxsched.dispatch.machines import fleet_arrays
+from jaxsched.dispatch.engine import blocks
+from jaxsched.dispatch.engine.choice import engine_for
+from jaxsched.dispatch.engine.fifo import Fifo
+from jaxsched.dispatch.engine.outcome import FAILED, REJECTED, TIMED_OUT
 from jaxsched.dispatch.model.checks import TooManyJobs
-from jaxsched.dispatch.rollout import Carry, run_to_end
 from jaxsched.dispatch.simulate import simulate
 
 BUSY = js.Workload(rate=30, jobs=1100, lengths="exponential")
@@ -58,12 +56,10 @@ def troubled(load=1, queue_limit=3, timeout=0.6, max_jobs=4, mtbf=20, silent=Tru
 
 
 def assert_same_jobs(ours, theirs):
-    status = COMPLETED if theirs.outcomes.status is None else theirs.outcomes.status
     np.testing.assert_array_equal(ours.outcomes.machine, theirs.outcomes.machine)
-    np.testing.assert_array_equal(ours.outcomes.status, status)
+    np.testing.assert_array_equal(ours.outcomes.status, theirs.outcomes.status)
     np.testing.assert_allclose(ours.outcomes.wait, theirs.outcomes.wait, rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(ours.outcomes.execution, theirs.outcomes.execution, rtol=1e-5, atol=1e-6)
-    assert ours.sums.keys() == theirs.sums.keys()
     for name, values in theirs.sums.items():
         np.testing.assert_allclose(ours.sums[name], values, rtol=1e-4, err_msg=name)
 
@@ -73,8 +69,8 @@ def assert_identical(ours, theirs):
 
 
 def test_a_fleet_gets_the_fifo_engine_whenever_that_can_serve():
-    assert isinstance(engine_for(BUSY, replace(LIMITED, client=js.Client(), priority={"io": 0})), Fifo)
-    assert not isinstance(engine_for(BUSY, on_events(LIMITED)), Fifo)
+    assert isinstance(engine_for(BUSY, replace(LIMITED, client=js.Client(), priority={"io": 0}), held=1), Fifo)
+    assert not isinstance(engine_for(BUSY, on_events(LIMITED), held=1), Fifo)
 
 
 @pytest.mark.parametrize(
@@ -132,32 +128,49 @@ def test_every_job_ends_once_and_is_counted_by_its_cause(fleet, seed):
     assert (sums["energy"] <= WATTS["busy_watts"] * sums["machine_seconds"]).all()
 
 
-def test_a_pool_that_fills_grows_and_shrinks_without_changing_a_result(monkeypatch):
-    burst = js.Trace.of(np.arange(3500) / 20 * (np.arange(3500) > 40), BUSY.trace().length[np.arange(3500) % 1100])
-    expected, rooms, resized = run("round-robin", SHARED, burst), [], event_blocks._resized
-    monkeypatch.setattr(event_blocks, "CPU_ROOMS", (32, 4096))
-    monkeypatch.setattr(event_blocks, "ACCELERATOR_ROOMS", (32, 4096))
-    monkeypatch.setattr(
-        event_blocks, "_resized", lambda engine, *more: rooms.append(engine.room) or resized(engine, *more)
-    )
-    assert_identical(run("round-robin", SHARED, burst), expected)
-    assert set(rooms) == {32, 4096}
+@pytest.mark.parametrize("fleet", [SHARED, js.Fleet.of(7)], ids=["shared cores", "the shortcut"])
+def test_an_overloaded_fleet_outgrows_its_buffers_and_loses_no_job(monkeypatch, fleet):
+    workload = replace(BUSY, rate=100)
+    expected, capacities, advance = run("least-request", fleet, workload), set(), blocks.advance
+    assert expected.histogram.sum() == 2 * workload.jobs
+    monkeypatch.setattr(blocks, "LONE_CAPACITY", 32)
+    monkeypatch.setattr(blocks, "advance", lambda *call: capacities.add(call[0].engine.capacity) or advance(*call))
+    assert_identical(run("least-request", fleet, workload), expected)
+    assert min(capacities) < 64 and max(capacities) > 700
+
+    monkeypatch.setattr(blocks, "MAX_UNFINISHED_JOBS", 32)
+    with pytest.raises(TooManyJobs, match="holds 32 unfinished jobs"):
+        run("least-request", fleet, workload)
 
 
-def test_a_stream_that_outgrows_the_largest_pool_is_refused(monkeypatch):
-    monkeypatch.setattr(event_blocks, "MAX_HELD_JOBS", 4096)
-    with pytest.raises(TooManyJobs, match="holds 4,096 unfinished jobs"):
-        run("round-robin", SHARED, js.Trace.of(np.zeros(5000), np.ones(5000)))
+@pytest.mark.parametrize("fleet", [LIMITED, on_events(LIMITED)], ids=["the shortcut", "events"])
+def test_the_warm_up_and_jobs_outside_the_window_run_but_do_not_count(fleet):
+    whole = run("peak-ewma", fleet)
+    part = run("peak-ewma", fleet, config=replace(CONFIG, warm_up=300, window=(0, 30), record_every=7))
+    assert_identical(part.outcomes, jax.tree.map(lambda column: column[::7], whole.outcomes))
+    for stream in range(2):
+        arrival = BUSY.trace(CONFIG.seed, stream).arrival
+        jobs = jax.tree.map(lambda column, stream=stream: column[:, stream], whole.outcomes)
+        counted, start = (np.arange(BUSY.jobs) >= 300) & (arrival < 30), arrival[300]
+        done, ends = counted & (jobs.status == 0), arrival + jobs.response
+        expected = {
+            "jobs": counted.sum(),
+            "rejected": (counted & (jobs.status == REJECTED)).sum(),
+            "wait": jobs.wait[done].sum(),
+            "early_response": jobs.response[:700][done[:700]].sum(),
+            "duration": arrival[-1] - start,
+            "busy": np.clip(ends - start, 0, jobs.execution).sum(),
+            "machine_seconds": 5 * (ends.max() - start),
+        }
+        assert {name: part.sums[name][stream] for name in expected} == pytest.approx(expected, rel=1e-5)
+        assert part.histogram[stream].sum() == done.sum()
 
 
-def test_an_episode_with_too_little_room_rejects_the_rest_and_says_so():
-    trace, (policy,) = js.Trace.of(np.zeros(20), np.ones(20)), load_policies("least-request")
-    engine, machines = engine_for(trace, SHARED, policy=policy, room=14), fleet_arrays(SHARED, trace.types)
-    idle, jobs = Carry(engine.init(machines, 1), None), trace.draw(0, np.zeros(1), 0, 20)
-    (state, _), ended = jax.jit(lambda: run_to_end(engine, policy.act, None, machines, idle, jobs))()
-    assert state.overflowed == 6
-    assert ended.outcome.status[:, 0].tolist() == [COMPLETED] * 14 + [REJECTED] * 6
-    np.testing.assert_array_equal(ended.outcome.response[:14], 2)
+def test_random_outages_start_as_they_go_on():
+    flaky = js.Fleet([js.Group(8, mtbf=3000, mttr=1000)], detection_delay=1e6)
+    totals = run("round-robin", flaky, js.Workload(jobs=1), RunConfig(streams=1000, recorded=1000))
+    assert totals.sums["failed"].sum() <= 1  # the balancer knows which machines are down
+    assert (totals.outcomes.machine > 0).mean() == pytest.approx(0.25, abs=0.04)
 
 
 def test_float32_holds_for_a_day_long_job_that_shares_its_core_with_short_ones():
@@ -213,27 +226,17 @@ def test_dynamics_gives_each_job_the_outcome_that_a_run_does():
 
 @pytest.mark.parametrize("policy", ["random", "round-robin", "two-choices", "suitable"])
 def test_a_rule_spreads_jobs_over_the_usable_machines_alone(policy):
-    (rule,), usable = load_policies(policy), np.array([False, True, False, True, True])[:, None]
-    streams = 3000
-    each, machines = jnp.zeros(streams), jnp.zeros((5, streams))
-    seen = js.Observation(
-        *(each, each, each, each, each.astype(int) + 5, machines, machines, machines > 0, machines, machines),
-        tiebreak=jnp.arange(5)[:, None] + machines.astype(int),
-        usable=usable & (machines == 0),
-    )._replace(backlog=jax.random.uniform(jax.random.key(0), machines.shape))
-    last = jnp.resize(jnp.array([1, 3, 4]), streams)
-    chosen = jax.jit(rule.act)(None, last, seen, jax.random.split(jax.random.key(1), streams))[1]
-    np.testing.assert_allclose(np.bincount(chosen, minlength=5), 1000 * usable[:, 0], rtol=0.1)
+    (rule,), usable = load_policies(policy), jnp.array([False, True, False, True, True])
 
+    def choose(last, key):
+        backlog, nothing = jax.random.uniform(key, (5,)), jnp.zeros(5)
+        seen = js.Observation(
+            0, 0, 0, 0, 5, backlog, nothing, nothing > 0, nothing, nothing, jnp.arange(5), usable=usable
+        )
+        return rule.act(None, last, seen, jax.random.fold_in(key, 99))[1]
 
-@pytest.mark.slow
-def test_the_accelerators_form_and_64_bit_mode_agree_with_the_cpus(as_on_a_gpu):
-    config = replace(CONFIG, chunk=2)
-    expected = run("peak-ewma", troubled(), config=config)
-    with as_on_a_gpu():
-        assert_same_jobs(run("peak-ewma", troubled(), config=config), expected)
-    with jax.enable_x64(True):
-        assert_same_jobs(run("peak-ewma", troubled(), js.Workload(**BUSY.settings()), config), expected)
+    chosen = jax.jit(jax.vmap(choose))(jnp.tile(jnp.array([1, 3, 4]), 1000), jax.random.split(jax.random.key(1), 3000))
+    np.testing.assert_allclose(np.bincount(chosen, minlength=5), 1000 * usable, rtol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 import jaxsched as js
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.engines.engine import STATUS
+from jaxsched.dispatch.engine.outcome import STATUS
 from jaxsched.dispatch.simulate import simulate
 from tests.dispatch.event_cases import FEATURES, MACHINES, random_case
 from tests.dispatch.plain_events import Run

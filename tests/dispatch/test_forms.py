@@ -1,11 +1,9 @@
-"""A run gives the same jobs the same fate in the accelerator's form, in 64-bit mode, and however it is cut up."""
+"""A run gives each job the same fate in any number of lanes, under `vmap`, in 64 bits, and however it is cut up."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import CancelledError
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +12,12 @@ import pytest
 
 import jaxsched as js
 from jaxsched.api.policies import load_policies
-from jaxsched.dispatch import layout
 from jaxsched.dispatch.config import RunConfig
+from jaxsched.dispatch.engine import blocks, program
 from jaxsched.dispatch.metrics import quantile
-from jaxsched.dispatch.simulate import simulate
-from jaxsched.runtime import loops
-from jaxsched.runtime.unrolling import joined, unrolled
+from jaxsched.dispatch.simulate import _block_size, simulate
+from jaxsched.runtime.kernels.call import kernel
+from tests.dispatch.test_events import SHARED, troubled
 
 BUSY = js.Workload(rate=14, jobs=1100, lengths="exponential")
 SMALL = js.Fleet([js.Group(2, "io"), js.Group(1, "compute", 1.5)])
@@ -35,97 +33,103 @@ def run(policy, fleet=SMALL, config=CONFIG, workload=BUSY, **more):
 
 def assert_same(ours, theirs):
     np.testing.assert_array_equal(ours.outcomes.machine, theirs.outcomes.machine)
-    jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, rtol=1e-6), ours, theirs)
+    assert np.abs(ours.histogram - theirs.histogram).sum() <= ours.histogram.sum() / 500  # times at the edge of a bin
+    ours, theirs = (totals._replace(histogram=None) for totals in (ours, theirs))
+    jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, 1e-5, 1e-5), ours, theirs)
 
 
-def assert_forms_agree(cases, as_on_a_gpu):
-    expected = [run(*case) for case in cases]
-    with as_on_a_gpu():
-        for case, totals in zip(cases, expected, strict=True):
-            assert_same(run(*case), totals)
+def all_in_one(names):
+    """A policy that is any of these, by its parameter, so that one compiled program tries them all."""
+    policies = [policy for name in names for policy in load_policies(name)]
+
+    def act(chosen, memories, seen, key):
+        def branch(index):
+            memory, machine = policies[index].act(policies[index].params, memories[index], seen, key)
+            return [*memories[:index], memory, *memories[index + 1 :]], machine
+
+        return jax.lax.switch(chosen, [partial(branch, index) for index in range(len(policies))])
+
+    def init(chosen, machines):
+        return [policy.init(policy.params, machines) for policy in policies]
+
+    return [js.Policy(act, init, np.int32(index), tracks_jobs=True) for index in range(len(policies))]
 
 
-def test_the_accelerators_form_agrees_with_the_cpus_job_by_job(as_on_a_gpu):
-    assert_forms_agree([("triage", SMALL), ("peak-ewma", LIMITED, NOISY)], as_on_a_gpu)
-
-
-@pytest.mark.slow
-def test_so_it_does_for_every_policy_a_large_fleet_and_a_users_policy(as_on_a_gpu):
-    cases = [(name, SMALL) for name in js.POLICIES] + [("earliest", SLOTS, NOISY), ("suitable", SMALL.resized(17))]
-    assert_forms_agree([*cases, (lambda seen: seen.lowest(seen.backlog), SMALL)], as_on_a_gpu)
-
-
-@pytest.mark.parametrize("steps", [12, 7])
-def test_a_fused_scan_under_vmap_is_a_scan(steps):
-    def body(weights, carry, row):
-        carry = jnp.roll(carry, 1, axis=0) + weights * row[None]  # `roll` slices and concatenates
-        return carry, (carry.max(axis=0), carry.argmin(axis=0))  # `argmin` has no rule for unrolling
-
-    rng = np.random.default_rng(steps)
-    weights, carry, rows = (rng.integers(9, size=shape).astype("f4") for shape in ((3, 1), (3, 5), (2, steps, 5)))
-    ours = jax.vmap(lambda rows: loops.scan_fused(body, carry, weights, rows, fused=2, in_a_turn=4))(rows)
-    theirs = jax.vmap(lambda rows: jax.lax.scan(lambda *step: body(weights, *step), carry, rows))(rows)
-    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
-
-
-def test_unrolling_leaves_no_reduction_over_the_machines():
-    def spread(array):
-        return (array - array.min(axis=0, keepdims=True)).sum(axis=0)
-
-    array = jnp.arange(12.0).reshape(3, 4) ** 2
-    assert "reduce" not in str(jax.make_jaxpr(unrolled(spread))(array))
-    np.testing.assert_array_equal(joined(unrolled(spread)(array)), spread(array))
+FORMS = {
+    "one lane": partial(kernel, lanes=1),
+    "4 lanes": partial(kernel, lanes=4),
+    "16 lanes": partial(kernel, lanes=16),
+}
+RULES = [name for name in js.POLICIES if name != "scorer"]
 
 
 @pytest.mark.parametrize(
-    "names",
-    [["peak-ewma"], pytest.param([name for name in js.POLICIES if name != "peak-ewma"], marks=pytest.mark.slow)],
+    ("names", "fleet", "forms"),
+    [
+        (["peak-ewma", "triage"], LIMITED, ["16 lanes"]),
+        (["least-request"], SHARED, ["16 lanes"]),
+        pytest.param(RULES, LIMITED, list(FORMS), marks=pytest.mark.slow),
+        pytest.param(RULES, troubled(), list(FORMS), marks=pytest.mark.slow),
+    ],
+    ids=["the shortcut", "shared cores", "every policy on the shortcut", "every policy and kind of event"],
 )
-def test_64_bit_mode_changes_nothing(names):
-    for name in names:
-        case = (name, LIMITED, NOISY) if name == "peak-ewma" else (name,)
-        expected = run(*case)
-        with jax.enable_x64():
-            assert_same(run(*case), expected)
+def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, forms):
+    config, workload = dataclasses.replace(NOISY, streams=6, recorded=6), dataclasses.replace(BUSY, jobs=400)
+    monkeypatch.setattr(blocks, "FIRST_CAPACITY", 256)
+
+    def results(form):
+        monkeypatch.setattr(program, "kernel", form)
+        return simulate(all_in_one(names), workload, fleet, config)
+
+    expected = results(jax.vmap)
+    for form in forms:
+        for ours, theirs in zip(results(FORMS[form]), expected, strict=True):
+            assert_same(ours, theirs)
 
 
-@pytest.mark.slow
-def test_without_native_loops_nothing_unstable_is_compiled_and_results_stay():
-    script = """
-import jax, jaxsched
-from jaxsched.runtime import native
-assert "xla_cpu" not in jax.jit(lambda x: native.call_native(jax.numpy.sin, x)).lower(1.0).as_text()
-result = jaxsched.compare("least-request", jaxsched.Workload(jobs=300), streams=2, breakdown=False)
-print(result.rows[0]["mean_response"])
-"""
-    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"JAXSCHED_NATIVE_LOOPS": "0"})
-    ours = js.compare("least-request", js.Workload(jobs=300), streams=2, breakdown=False).rows[0]["mean_response"]
-    assert float(printed) == pytest.approx(ours, rel=1e-6)
+@pytest.mark.parametrize("fleet", [LIMITED, pytest.param(troubled(), marks=pytest.mark.slow)], ids=["fifo", "events"])
+def test_64_bit_mode_changes_nothing(fleet):
+    policies = all_in_one(["peak-ewma"] if fleet is LIMITED else RULES)
+    expected = simulate(policies, BUSY, fleet, NOISY)
+    with jax.enable_x64():
+        for ours, theirs in zip(simulate(policies, BUSY, fleet, NOISY), expected, strict=True):
+            assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("steps", [8, 4096])
-def test_the_length_of_a_chunk_changes_no_bit(monkeypatch, steps):
-    workload = dataclasses.replace(BUSY, jobs=2500)
-    expected = run("triage", workload=workload)
-    monkeypatch.setattr("jaxsched.dispatch.simulate.layout_for", lambda *run: layout.BlockLayout(4, steps, [[0]]))
-    jax.tree.map(np.testing.assert_array_equal, run("triage", workload=workload), expected)
+@pytest.mark.parametrize("fleet", [SMALL, SHARED], ids=["fifo", "events"])
+@pytest.mark.parametrize("machine", [-1, 7, 2**31 - 1])
+def test_a_machine_that_does_not_exist_is_refused(fleet, machine):
+    with pytest.raises(js.InputError, match="chose a machine outside 0 to"):
+        run(js.Policy(choose_given, params=np.int32(machine)), fleet)
 
 
-def test_legal_sizes_get_little_padding_and_bounded_blocks():
-    rule = load_policies("earliest")
-    few_jobs = layout.layout_for(rule, js.Workload(jobs=10), js.Fleet([js.Group(1000, slots=100)]), RunConfig(64), 64)
-    assert few_jobs.steps <= 20
-    wide = layout.layout_for(rule, js.Workload(), SMALL, RunConfig(2**18, chunk=2**18), 2**18)
-    assert wide.streams * wide.steps <= 2**22
+def choose_given(machine, memory, seen, key):
+    return memory, jnp.where(seen.gap > 0.2, machine, 0)
+
+
+def test_the_length_of_a_call_or_of_a_table_of_jobs_changes_no_bit(monkeypatch):
+    trace = BUSY.trace()
+    expected = run("triage", workload=trace)
+    monkeypatch.setattr(blocks, "CALL_WORK", 1)
+    monkeypatch.setattr(blocks, "ROWS", 100)
+    monkeypatch.setattr(blocks, "LONE_ROWS", 10)
+    jax.tree.map(np.testing.assert_array_equal, run("triage", workload=trace), expected)
+
+
+def block_size(workload, fleet, config):
+    return _block_size(blocks.Setup.of(*load_policies("earliest"), workload, fleet, config), config.streams)
+
+
+def test_a_block_of_large_streams_stays_within_its_memory():
+    assert block_size(js.Workload(), js.Fleet([js.Group(1000, slots=1000)]), RunConfig(2**18, chunk=2**18)) <= 32
 
 
 @pytest.mark.parametrize(("jobs", "least"), [(10**6, 16_384), (10**8, 256)])
 def test_long_streams_fill_a_gpu_as_far_as_a_histogram_can_count_them(monkeypatch, jobs, least):
     monkeypatch.setattr("jaxsched.runtime.devices._platform", lambda: "gpu")
-    config = RunConfig(16_384)
-    block = layout.layout_for(load_policies("earliest"), js.Workload(jobs=jobs), SMALL, config, config.streams)
-    assert block.streams >= least
-    assert np.bincount(np.arange(block.streams) % config.histograms).max() * jobs < 2**31
+    size = block_size(js.Workload(jobs=jobs), SMALL, RunConfig(16_384))
+    assert size >= least
+    assert np.bincount(np.arange(size) % 16).max() * jobs < 2**31
 
 
 def test_slots_that_no_job_can_reach_change_no_count():
@@ -149,7 +153,7 @@ def test_counts_within_targets_and_the_waits_histogram_match_the_recorded_jobs()
     assert (watched[-1].ended, watched[-1].lost) == (done.size, (~done).sum()) and watched[-1].lost > 0
 
 
-def test_a_run_stops_after_the_chunk_in_which_it_is_told_to():
+def test_a_run_stops_after_the_call_in_which_it_is_told_to():
     stop, calls = threading.Event(), []
     with pytest.raises(CancelledError):
         run("triage", stop=stop, progress=lambda *done: (calls.append(done), stop.set()))

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsched as js
-from jaxsched.dispatch import blocks
+from jaxsched.dispatch.engine import blocks
 from jaxsched.learn import driver
 from jaxsched.runtime import devices
 
@@ -51,11 +51,11 @@ def test_three_accelerators_share_uneven_work_and_agree_with_the_cpu():
     script = """
 import json, jax
 from tests.scale.test_devices import as_accelerator, blocks, driver, figures
-used = {"place": set(), "_advanced": set()}
+used = {"run": set(), "_advanced": set()}
 def spy(owner, name):
     real = getattr(owner, name)
     setattr(owner, name, lambda *given: (used[name].add(jax.numpy.zeros(()).device.id), real(*given))[1])
-spy(blocks.Block, "place"), spy(driver, "_advanced")
+spy(blocks.Runner, "run"), spy(driver, "_advanced")
 with as_accelerator():
     print(json.dumps([figures(), [sorted(ids) for ids in used.values()]]))
 """
@@ -85,15 +85,15 @@ def test_a_block_that_exhausts_memory_is_split_and_gives_the_same_results(monkey
         result = js.compare("random", js.Workload(jobs=1100), streams=27, records=True, chunk=20)
         return result.table("jobs").to_csv(), result.table().to_csv()
 
-    expected, place, widths = run(), blocks.Block.place, set()
+    expected, place, widths = run(), blocks.Runner.run, set()
 
-    def cramped(block, start, steps):
-        if len(block.streams) > 6 and start:
+    def cramped(runner, rows):
+        widths.add(runner.size)
+        yield from place(runner, rows)
+        if runner.size > 6:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        widths.add(len(block.streams))
-        return place(block, start, steps)
 
-    monkeypatch.setattr(blocks.Block, "place", cramped)
+    monkeypatch.setattr(blocks.Runner, "run", cramped)
     assert run() == expected
     assert min(widths) <= 6 < max(widths)
 
@@ -123,7 +123,7 @@ def test_halving_gives_up_on_one_row_and_on_other_errors(message):
 
 def test_blocks_shrink_to_an_accelerator_s_memory(monkeypatch):
     widths = []
-    monkeypatch.setattr(blocks.Block, "place", lambda block, *chunk: [widths.append(len(block.streams))])
+    monkeypatch.setattr(blocks.Runner, "run", lambda block, *chunk: [widths.append(len(block.streams))])
     advanced = driver._advanced
     monkeypatch.setattr(
         driver, "_advanced", lambda chunk, block: widths.append(len(block.rows)) or advanced(chunk, block)

@@ -67,6 +67,7 @@ def observation_of(fleet: Machines, job: Job, backlog: Array) -> Observation:
         speed=jnp.broadcast_to(fleet.speed, backlog.shape),
         slots=jnp.broadcast_to(fleet.slots, backlog.shape),
         tiebreak=machine_index(backlog),
+        usable=jnp.broadcast_to(jnp.asarray(fleet.slots) > 0, backlog.shape),
     )
 
 

@@ -13,6 +13,7 @@ MAX_TRACE_JOBS = 20_000_000
 MAX_STREAMS = 2**20
 MAX_CHUNK = 2**18  # streams in a block
 MAX_RECORDS = 20_000_000
+MAX_UNFINISHED_JOBS = 2**25  # at once in a stream
 MAX_HELD_JOBS = 2**16  # at once in a stream of the event engine
 MAX_SECONDS = 1e8
 MAX_TOKENS = 10_000_000  # of a prompt, or of an output

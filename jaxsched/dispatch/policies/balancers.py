@@ -1,13 +1,15 @@
 """What real load balancers run. They know no job's length: only weights, counts and finished responses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.policies.haproxy_ring import share_table
-from jaxsched.dispatch.policies.policy import ROUNDING, Observation, machine_index, one_hot, pick
-from jaxsched.dispatch.policies.rules import draw_usable, lower_of_two
+from jaxsched.dispatch.policies.policy import ROUNDING, Observation
+from jaxsched.dispatch.policies.rules import draw_usable, exponential_clocks, lower_of_two, zeros
 from jaxsched.runtime import draws
 
 DECAY_RESPONSES = 50
@@ -26,11 +28,11 @@ def _unfinished(observation: Observation) -> Array:
 def _least_for_weight(load: Array, weight: Array) -> Array:
     """Marks every machine that has the least `load` / `weight`. Ratios that differ only by rounding are equal."""
     ratio = jnp.where(weight > 0, load / weight, jnp.inf)
-    return ratio <= ROUNDING * ratio.min(axis=0, keepdims=True)
+    return ratio <= ROUNDING * ratio.min()
 
 
 def _unequal(weight: Array) -> Array:
-    return jnp.where(weight > 0, weight, jnp.inf).min(axis=0) * ROUNDING < weight.max(axis=0)
+    return jnp.where(weight > 0, weight, jnp.inf).min() * ROUNDING < weight.max()
 
 
 def _occupancy(observation: Observation) -> Array:
@@ -54,13 +56,13 @@ def _take_turn(credit: Array, weight: Array, observation: Observation) -> tuple[
     """
     credit = credit + weight
     machine = observation.lowest(jnp.where(weight > 0, -credit, jnp.inf))
-    return jnp.where(one_hot(machine, credit), credit - weight.sum(axis=0, keepdims=True), credit), machine
+    return credit.at[machine].add(-weight.sum()), machine
 
 
 def weighted_round_robin(params: None, credit: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     """Turns in proportion to the weights, evenly interleaved."""
     weight = _weight(observation)
-    return _take_turn(credit, weight / weight.max(axis=0, keepdims=True), observation)
+    return _take_turn(credit, weight / weight.max(), observation)
 
 
 def nginx_least_conn(params: None, credit: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
@@ -75,7 +77,7 @@ class History(NamedTuple):
 
 
 def no_history(params: None, machines: int) -> History:
-    return History(jnp.zeros(machines), jnp.zeros(machines))
+    return History(zeros(params, machines), zeros(params, machines))
 
 
 def haproxy_leastconn(params: None, memory: History, observation: Observation, key: Array) -> tuple[History, Array]:
@@ -87,13 +89,12 @@ def haproxy_leastconn(params: None, memory: History, observation: Observation, k
     age = jnp.where(unfinished == memory.unfinished, memory.age + 1, 0)
     least = _least_for_weight(jnp.where(unfinished > 0, unfinished + 1, 0), _weight(observation))
     machine = observation.lowest(jnp.where(least, -age, jnp.inf))
-    chosen = one_hot(machine, age)
     # Placing this job comes after the last gap's completions and before the next gap's: half a step between them.
-    return History(jnp.where(chosen, unfinished + 1, unfinished), jnp.where(chosen, -0.5, age)), machine
+    return History(unfinished.at[machine].add(1), age.at[machine].set(-0.5)), machine
 
 
-def no_schedule(params: None, machines: int) -> Array:
-    return jnp.full(machines, -1.0)
+def no_schedule(params: None, machines: int) -> Any:
+    return np.full(machines, -1, np.float32)
 
 
 def envoy_least_request(params: None, due: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
@@ -103,36 +104,38 @@ def envoy_least_request(params: None, due: Array, observation: Observation, key:
     machine whose turn is `due` soonest, and its next turn is then (unfinished + 1) / weight away.
     """
     unfinished, weight = _unfinished(observation), _weight(observation)
-    first, second = (draw_usable(bits, observation) for bits in draws.key_bits(key))
-    fewer = pick(unfinished, one_hot(second, weight)) < pick(unfinished, one_hot(first, weight))
 
-    turn = jnp.where(weight > 0, jnp.where(due < 0, 1 / weight, due), jnp.inf)
-    scheduled = observation.lowest(turn)
-    later = (unfinished + 1) * (1 / weight)  # as XLA may rewrite a division, so that ties round alike in both engines
-    turn = jnp.where(one_hot(scheduled, turn), later, turn - turn.min(axis=0, keepdims=True))
-    due = jnp.where(weight > 0, jnp.maximum(turn, 0), due)  # a machine that is out of use keeps its place
+    def of_two() -> tuple[Array, Array]:
+        first, second = (draw_usable(bits, observation) for bits in draws.key_bits(key))
+        return due, jnp.where(unfinished[second] < unfinished[first], second, first)
 
-    return due, jnp.where(_unequal(weight), scheduled, jnp.where(fewer, second, first))
+    def by_schedule() -> tuple[Array, Array]:
+        turn = jnp.where(weight > 0, jnp.where(due < 0, 1 / weight, due), jnp.inf)
+        machine = observation.lowest(turn)
+        later = (unfinished[machine] + 1) * (1 / weight[machine])  # as XLA may rewrite a division
+        turn = (turn - turn.min()).at[machine].set(later)
+        return jnp.where(weight > 0, jnp.maximum(turn, 0), due), machine  # one that is out of use keeps its place
+
+    return lax.cond(_unequal(weight), by_schedule, of_two)  # type: ignore[no-any-return]
 
 
 def _draw(chance: Array, bits: Array, observation: Observation) -> Array:
     """A machine with probability in proportion to `chance`: the winner of a race of exponential clocks."""
-    clocks = draws.exponential(draws.spread_bits(bits, machine_index(chance)))
-    return observation.lowest(jnp.where(chance > 0, clocks / chance, jnp.inf))
+    return observation.lowest(jnp.where(chance > 0, exponential_clocks(bits, observation) / chance, jnp.inf))
 
 
 def _less_loaded(first: Array, second: Array, observation: Observation) -> Array:
     """Of two machines, the one with the lower unfinished / weight, and the second on a tie."""
     weight = _weight(observation)
     load = jnp.where(weight > 0, _unfinished(observation) / weight, jnp.inf)
-    return jnp.where(ROUNDING * pick(load, one_hot(first, load)) < pick(load, one_hot(second, load)), first, second)
+    return jnp.where(ROUNDING * load[first] < load[second], first, second)
 
 
 def nginx_random_two(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """nginx's `random two`: the less loaded of two distinct machines, drawn in proportion to their weights."""
     weight, (one, other) = _weight(observation), draws.key_bits(key)
     first = _draw(weight, one, observation)
-    second = _draw(jnp.where(one_hot(first, weight), 0, weight), other, observation)
+    second = _draw(weight.at[first].set(0), other, observation)
     return None, _less_loaded(first, second, observation)
 
 
@@ -142,20 +145,20 @@ def haproxy_random(params: None, memory: None, observation: Observation, key: Ar
     Equal machines are drawn as HAProxy's ring draws servers of the default weight, and unequal ones by their weights.
     """
     weight = _weight(observation)
-    ring = jnp.take(share_table(len(weight)), observation.machines - 1, axis=1, mode="clip")
-    chance = jnp.where(_unequal(weight)[None], weight, weight * ring)
+    ring = jnp.asarray(share_table(len(weight))).at[observation.machines - 1].get(mode="clip")
+    chance = jnp.where(_unequal(weight), weight, weight * ring)
     first, second = (_draw(chance, bits, observation) for bits in draws.key_bits(key))
     return None, _less_loaded(first, second, observation)
 
 
 class Latencies(NamedTuple):
     cost: Array  # [machines] the peak-sensitive average; 0 before a first response
-    typical: Array  # a moving average of the fleet's responses
-    answers: Array  # how many went into it
+    typical: Any  # a moving average of the fleet's responses
+    answers: Any  # how many went into it
 
 
 def no_latencies(params: None, machines: int) -> Latencies:
-    return Latencies(jnp.zeros(machines), jnp.zeros(()), jnp.zeros(()))
+    return Latencies(zeros(params, machines), np.float32(0), np.float32(0))
 
 
 def peak_ewma(params: None, memory: Latencies, observation: Observation, key: Array) -> tuple[Latencies, Array]:
@@ -165,14 +168,14 @@ def peak_ewma(params: None, memory: Latencies, observation: Observation, key: Ar
     """
     finished, mean, peak = observation.finished, observation.mean_response, observation.peak_response
     assert finished is not None and mean is not None and peak is not None and observation.unfinished is not None
-    count = finished.sum(axis=0, dtype=jnp.int32).astype(jnp.float32)
+    count = finished.sum(dtype=jnp.int32).astype(jnp.float32)
     answers = jnp.minimum(memory.answers + count, jnp.maximum(count, 100))
-    total = (finished.astype(jnp.float32) * mean).sum(axis=0)
+    total = (finished.astype(jnp.float32) * mean).sum()
     typical = memory.typical + (total - count * memory.typical) / jnp.maximum(answers, 1)
-    kept = jnp.exp(-observation.gap / jnp.maximum(DECAY_RESPONSES * typical, 1e-20))[None]
+    kept = jnp.exp(-observation.gap / jnp.maximum(DECAY_RESPONSES * typical, 1e-20))
     cost = jnp.maximum(kept * memory.cost + (1 - kept) * mean, peak)
     # A machine that has not answered counts as typical once it has work, so that it is tried but not flooded.
-    latency = jnp.where((cost == 0) & (observation.unfinished > 0), jnp.maximum(typical, 1e-20)[None], cost)
+    latency = jnp.where((cost == 0) & (observation.unfinished > 0), jnp.maximum(typical, 1e-20), cost)
     load = latency * (observation.unfinished + 1).astype(jnp.float32) / observation.slots.astype(jnp.float32)
     machine = lower_of_two(jnp.where(observation.slots > 0, load, jnp.inf), observation, key)
     return Latencies(cost, typical, answers), machine

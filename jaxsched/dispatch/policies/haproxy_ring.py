@@ -34,8 +34,8 @@ def shares(servers: int) -> np.ndarray:
 
 @cache
 def share_table(width: int) -> np.ndarray:
-    """[width, sizes] Column n - 1 has the shares of n servers. The last column is even, for any larger fleet."""
-    table = np.ones((width, min(width, MOST_SERVERS) + 1), np.float32)
-    for servers in range(1, table.shape[1]):
-        table[:servers, servers - 1] = servers * shares(servers)
+    """[sizes, width] Row n - 1 has the shares of n servers. The last row is even, for any larger fleet."""
+    table = np.ones((min(width, MOST_SERVERS) + 1, width), np.float32)
+    for servers in range(1, len(table)):
+        table[servers - 1, :servers] = servers * shares(servers)
     return table

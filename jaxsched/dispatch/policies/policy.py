@@ -1,15 +1,16 @@
 """What a policy is, and what it is shown."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from jaxsched.runtime.reductions import NO_RANK, rank_of_lowest
-
+NO_RANK = np.int32(2**31 - 1)  # what `lowest` finds beside a NaN, which is no machine
+TRACKED = ("unfinished", "finished", "mean_response", "peak_response")
 INDEX_BITS = 14  # the low bits of `Observation.tiebreak`, which hold the machine's index
 ROUNDING = 1 + 1e-6  # so that 0.1 s of waiting and 0.2 s of work meet a deadline of 0.3 s
 
@@ -33,14 +34,16 @@ class Observation(NamedTuple):
     finished: Array | None = None  # [machines] jobs that finished since the last arrival
     mean_response: Array | None = None  # [machines] of those jobs; 0 if none
     peak_response: Array | None = None  # [machines] of those jobs; 0 if none
-    usable: Array | None = None  # [machines] whether it can take the job; None if all always can
-    # The rest are None unless the machines are replicas of a language model.
+    usable: Any = None  # [machines] whether it can take the job
+    # The next six are None unless the machines are replicas of a language model.
     input_tokens: Array | None = None  # of this request's prompt
     running: Array | None = None  # [machines] sequences in the batch
     kv_used: Array | None = None  # [machines] tokens of KV cache that they hold
     kv_tokens: Array | None = None  # [machines] the size of that cache
     prefill_tokens: Array | None = None  # [machines] tokens still to prefill there, in the queue and in the batch
     cached_tokens: Array | None = None  # [machines] of this prompt; None if no two prompts begin alike
+    idle_watts: Any = None  # [machines] 0 if the fleet gives none
+    busy_watts: Any = None  # [machines] with all its slots busy
 
     @property
     def wait(self) -> Array:
@@ -53,12 +56,13 @@ class Observation(NamedTuple):
         return self.wait + self.execution
 
     def lowest(self, cost: Array) -> Array:
-        """The usable machine with the lowest `cost`, with ties broken as the run asks. On a CPU it beats `argmin`."""
+        """The usable machine with the lowest `cost`, with ties broken as the run asks."""
         rank = self.tiebreak
         if self.usable is not None:
             worst = jnp.iinfo(cost.dtype).max if jnp.issubdtype(cost.dtype, jnp.integer) else jnp.inf
             cost, rank = jnp.where(self.usable, cost, worst), jnp.where(self.usable, rank, NO_RANK)
-        return rank_of_lowest(cost, rank) & (2**INDEX_BITS - 1)
+        cost = jax.lax.optimization_barrier(cost)  # computed twice, it could round two ways and equal no minimum
+        return jnp.where(cost == cost.min(axis=0, keepdims=True), rank, NO_RANK).min(axis=0) & (2**INDEX_BITS - 1)
 
 
 Act = Callable[[Any, Any, Observation, Array], tuple[Any, Array]]
@@ -82,7 +86,9 @@ class Policy:
     _: KW_ONLY
     name: str = "policy"
     sees: str = ""  # what it needs to know, in words, for the table of results
+    picks: str = ""  # how it chooses, in a sentence, for the report
     tracks_jobs: bool = False
+    ignores_padding: bool = False  # whether more machines, which are never usable and have no slots, change nothing
     real_balancer: bool = False  # whether it reads only what a real load balancer knows
     machines: int | None = None  # the only fleet size that it serves, if it has one
     seed: int | None = None  # the training seed that made it, if any
@@ -92,6 +98,15 @@ class Policy:
         return f"<Policy {self.name}{'' if self.seed is None else f', seed {self.seed}'}>"
 
 
+def first_memory(policy: Policy, machines: int) -> Any:
+    """What `init` gives, as arrays of the types that JAX computes in."""
+
+    def typed(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, jax.Array) and not leaf.weak_type else np.asarray(leaf, jnp.result_type(leaf))
+
+    return jax.tree.map(typed, policy.init(policy.params, machines))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Batched(Policy):
     """A policy whose `act` also takes many streams as the last axis of every array, and never picks padding.
@@ -99,8 +114,25 @@ class Batched(Policy):
     Padding is a machine with no slots. This layout is several times faster on a CPU than the one `vmap` picks.
     """
 
+    ignores_padding: bool = True
     random: bool = False  # whether `act` reads its key; if not, it gets None
     counts_only: bool = False  # of what `tracks_jobs` gives, it reads only `unfinished`
+
+
+@dataclass(frozen=True)
+class _OnOneStream:
+    act: Act
+
+    def __call__(self, params: Any, memory: Any, seen: Observation, key: Array) -> Any:
+        arguments = jax.tree.map(lambda leaf: leaf[..., None], (memory, seen, key))
+        return jax.tree.map(lambda leaf: leaf[..., 0], self.act(params, *arguments))
+
+
+def for_one_stream(policy: Policy) -> Policy:
+    if not isinstance(policy, Batched):
+        return policy
+    memory = lambda _, machines: jax.tree.map(lambda leaf: leaf[..., 0], start_memory(policy, machines, 1))  # noqa: E731
+    return replace(policy, act=_OnOneStream(policy.act), init=memory)
 
 
 def act_on_streams(act: Act, batched: bool) -> Act:

@@ -1,13 +1,14 @@
 """The dispatch rules of the AIRL paper, and three that it should have faced."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from jaxsched.dispatch.policies.policy import ROUNDING, Observation, machine_index, one_hot, pick
+from jaxsched.dispatch.policies.policy import ROUNDING, Observation
 from jaxsched.runtime import draws
-from jaxsched.runtime.reductions import running_count
 
 SMOOTHING = 0.1
 WINDOW, WINDOW_MEMORY = 5.0, 0.3
@@ -15,14 +16,20 @@ WINDOW, WINDOW_MEMORY = 5.0, 0.3
 
 def _choices(observation: Observation) -> Array:
     """How many machines may be chosen."""
-    return observation.machines if observation.usable is None else observation.usable.sum(axis=0, dtype=jnp.int32)
+    return jnp.sum(observation.usable, dtype=jnp.int32)
 
 
 def _nth_choice(number: Array, observation: Observation) -> Array:
     """The usable machine that has `number` usable ones before it."""
-    if observation.usable is None:
-        return number
-    return (running_count(observation.usable) <= number[None]).sum(axis=0, dtype=jnp.int32)
+
+    def counted() -> Array:
+        return jnp.sum(jnp.cumsum(observation.usable, dtype=jnp.int32) <= number, dtype=jnp.int32)
+
+    return lax.cond(_choices(observation) == observation.machines, lambda: number, counted)  # type: ignore[no-any-return]
+
+
+def machine_numbers(observation: Observation) -> Array:
+    return jnp.arange(len(observation.usable), dtype=jnp.int32)
 
 
 def draw_usable(bits: Array, observation: Observation) -> Array:
@@ -30,16 +37,22 @@ def draw_usable(bits: Array, observation: Observation) -> Array:
     return _nth_choice(draws.below(bits, _choices(observation)), observation)
 
 
+def exponential_clocks(bits: Array, observation: Observation) -> Array:
+    """[machines] Divided by their chances, the lowest is a draw by those chances."""
+    return draws.exponential(draws.spread_bits(bits, machine_numbers(observation)))
+
+
 def random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     return None, draw_usable(draws.key_bits(key)[0], observation)
 
 
 def round_robin(params: None, last: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
-    if observation.usable is None:
-        machine = jnp.where(last + 1 < observation.machines, last + 1, 0)
-    else:
-        index = machine_index(observation.usable)
-        machine = observation.lowest(jnp.where(index > last[None], index, index + len(index)))
+    def next_usable() -> Array:
+        number = machine_numbers(observation)
+        return observation.lowest(jnp.where(number > last, number, number + len(number)))
+
+    following = jnp.where(last + 1 < observation.machines, last + 1, 0)
+    machine = lax.cond(observation.usable[following], lambda: following, next_usable)
     return machine, machine
 
 
@@ -50,9 +63,7 @@ def earliest(params: None, memory: None, observation: Observation, key: Array) -
 
 def suitable(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """The earliest of the machines whose type suits the job or, if none of them is usable, of all."""
-    match = observation.match
-    if observation.usable is not None:
-        match = match | ~match.any(axis=0, keepdims=True)
+    match = observation.match | ~observation.match.any()
     return None, observation.lowest(jnp.where(match, observation.backlog, jnp.inf))
 
 
@@ -66,9 +77,9 @@ def triage(params: None, memory: None, observation: Observation, key: Array) -> 
     That job fails wherever it runs, so it leaves the machines that suit it to jobs that can still succeed.
     """
     response = observation.response
-    late = response.min(axis=0, keepdims=True) > observation.deadline[None] * ROUNDING
+    late = response.min() > observation.deadline * ROUNDING
     spare = late & (observation.backlog <= 0) & ~observation.match
-    return None, observation.lowest(jnp.where(spare | ~spare.any(axis=0, keepdims=True), response, jnp.inf))
+    return None, observation.lowest(jnp.where(spare | ~spare.any(), response, jnp.inf))
 
 
 def lower_of_two(cost: Array, observation: Observation, key: Array) -> Array:
@@ -78,7 +89,9 @@ def lower_of_two(cost: Array, observation: Observation, key: Array) -> Array:
     second = draws.below(other, jnp.maximum(_choices(observation) - 1, 1))
     second = second + (second >= first).astype(jnp.int32)
     first, second = _nth_choice(first, observation), _nth_choice(second, observation)
-    return observation.lowest(jnp.where(one_hot(first, cost) | one_hot(second, cost), cost, jnp.inf))
+    second = jnp.where(_choices(observation) > 1, second, first)
+    (cost, rank), (other_cost, other_rank) = ((cost[one], observation.tiebreak[one]) for one in (first, second))
+    return jnp.where((cost < other_cost) | ((cost == other_cost) & (rank < other_rank)), first, second)
 
 
 def two_choices(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
@@ -87,25 +100,25 @@ def two_choices(params: None, memory: None, observation: Observation, key: Array
 
 def _inverse_draw(cost: Array, allowed: Array, observation: Observation, key: Array) -> Array:
     """A machine with probability proportional to 1 / `cost`: the winner of a race of exponential clocks."""
-    clocks = draws.exponential(draws.spread_bits(draws.key_bits(key)[0], machine_index(cost)))
+    clocks = exponential_clocks(draws.key_bits(key)[0], observation)
     return observation.lowest(jnp.where(allowed, cost * clocks, jnp.inf))
 
 
-def sensible(params: None, average: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
+def sensible(params: None, average: Any, observation: Observation, key: Array) -> tuple[Array, Array]:
     """Wang and Gelenbe's rule. A machine that is still untried counts as answering in the job's own length."""
-    known = jnp.where(average > 0, average, observation.length[None])
-    machine = _inverse_draw(jnp.maximum(known, 1e-20), observation.slots > 0, observation, key)
-    return jnp.where(one_hot(machine, average), known + SMOOTHING * (observation.response - known), average), machine
+    known = jnp.where(average > 0, average, observation.length)
+    machine = _inverse_draw(jnp.maximum(known, 1e-20), observation.usable, observation, key)
+    return average.at[machine].set((known + SMOOTHING * (observation.response - known))[machine]), machine
 
 
 class WindowSums(NamedTuple):
-    age: Array  # of the current window
+    age: Any  # of the current window
     booked: Array  # [machines] the sum of its responses
-    average: Array  # [machines] of earlier windows' sums
+    average: Any  # [machines] of earlier windows' sums
 
 
 def first_window(params: None, machines: int) -> WindowSums:
-    return WindowSums(jnp.zeros(()), jnp.zeros(machines), jnp.zeros(machines))
+    return WindowSums(np.float32(0), zeros(params, machines), zeros(params, machines))
 
 
 def sensible_windowed(
@@ -113,22 +126,21 @@ def sensible_windowed(
 ) -> tuple[WindowSums, Array]:
     """Sensible as the AIRL authors ran it: on sums of responses, revised every five seconds."""
     passed, age = jnp.divmod(memory.age + observation.gap, WINDOW)
-    closed = (passed > 0)[None]
+    closed = passed > 0
     revised = WINDOW_MEMORY * memory.average + (1 - WINDOW_MEMORY) * memory.booked
     # Empty windows shrink every average alike. Past 20 of them the old ones no longer matter, and would underflow.
-    revised = revised * (WINDOW_MEMORY ** jnp.clip(passed - 1, 0, 20))[None]
+    revised = revised * WINDOW_MEMORY ** jnp.clip(passed - 1, 0, 20)
     average = jnp.where(closed, revised, memory.average)
-    started = (average > 0).any(axis=0, keepdims=True)
-    allowed = jnp.where(started, average > 0, observation.slots > 0)
+    started = (average > 0).any()
+    allowed = jnp.where(started, average > 0, observation.usable)
     machine = _inverse_draw(jnp.where(started, average, 1), allowed, observation, key)
-    chosen = one_hot(machine, average)
-    booked = jnp.where(closed, 0, memory.booked) + jnp.where(chosen, pick(observation.response, chosen)[None], 0)
+    booked = jnp.where(closed, 0, memory.booked).at[machine].add(observation.response[machine])
     return WindowSums(age, booked, average), machine
 
 
-def zeros(params: None, machines: int) -> Array:
-    return jnp.zeros(machines)
+def zeros(params: None, machines: int) -> Any:
+    return np.zeros(machines, np.float32)
 
 
-def first_turn(params: None, machines: int) -> Array:
-    return jnp.int32(-1)
+def first_turn(params: None, machines: int) -> Any:
+    return np.int32(-1)

@@ -1,4 +1,4 @@
-"""Arrival rates that vary. Each function describes the jobs at `index` [steps] of their streams.
+"""Arrival rates that vary. Each function describes the job at `index` of a stream.
 
 None depends on earlier draws, so any part of a stream can be drawn on its own.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
@@ -15,7 +16,7 @@ from jaxsched.runtime import draws
 
 BURST_JOBS = 100
 
-Bits = Callable[[Array], Array]  # [steps, streams] random words, from a counter for each step
+Bits = Callable[[Array], Array]  # a random word from a counter
 
 
 def calm_in_runs(bits: Bits, index: Array) -> Array:
@@ -34,15 +35,18 @@ def bridge_chances(burst_jobs: float) -> np.ndarray:
 
 def calm_in_chain(bits: Bits, index: Array, chances: Array) -> Array:
     """The state of a symmetric two-state Markov chain, found by halving the interval around `index`."""
-    start = index >> len(chances) << len(chances)
-    left, right = (bits(end) >> 31 == 1 for end in (start, start + 2 ** len(chances)))
-    for level in reversed(range(len(chances))):
-        middle = start + 2**level
+    levels = len(chances)
+
+    def halve(turn: Array, interval: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (start, left, right), level = interval, levels - 1 - turn
+        middle = start + (1 << level)
         state = left == (draws.uniform(bits(middle)) < jnp.where(left == right, chances[level], 0.5))
         after = index >= middle
-        start = jnp.where(after, middle, start)
-        left, right = jnp.where(after[:, None], state, left), jnp.where(after[:, None], right, state)
-    return left
+        return jnp.where(after, middle, start), jnp.where(after, state, left), jnp.where(after, right, state)
+
+    start = index >> levels << levels
+    left, right = (bits(end) >> 31 == 1 for end in (start, start + 2**levels))
+    return lax.fori_loop(np.int32(0), np.int32(levels), halve, (start, left, right))[1]  # type: ignore[no-any-return]
 
 
 def cycle_factor(index: Array, amplitude: ArrayLike, cycle_jobs: ArrayLike) -> Array:
@@ -53,7 +57,9 @@ def cycle_factor(index: Array, amplitude: ArrayLike, cycle_jobs: ArrayLike) -> A
     """
     share = ((index % cycle_jobs).astype(jnp.float32) + 0.5) / jnp.asarray(cycle_jobs, jnp.float32)
     expected = (2 * math.pi * share + math.pi / 2 - amplitude) % (2 * math.pi)
-    angle = jnp.full_like(expected, math.pi)
-    for _ in range(10):
-        angle -= (angle - amplitude * jnp.sin(angle) - expected) / (1 - amplitude * jnp.cos(angle))
+
+    def improved(_: Array, angle: Array) -> Array:
+        return angle - (angle - amplitude * jnp.sin(angle) - expected) / (1 - amplitude * jnp.cos(angle))
+
+    angle = lax.fori_loop(0, 10, improved, jnp.full_like(expected, math.pi))
     return 1 / (1 - amplitude * jnp.cos(angle))

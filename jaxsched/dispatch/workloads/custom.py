@@ -1,6 +1,7 @@
 """Jobs from a function of the user's."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,11 @@ JobFunction = Callable[[Array, Array, Array], tuple[Any, Any, Any]]  # (key, ind
 SAMPLED_STREAMS, SAMPLED_JOBS = 64, 4096
 
 
-def call_for_each(function: JobFunction, seed: Any, streams: Array, index: Array) -> tuple[Array, Array, Array]:
-    """The gaps, lengths and types [steps, streams] of the jobs at `index` [steps]."""
-    keys = draws.to_key(draws.threefry(draws.purpose_key(seed, "generator"), streams[None], index[:, None]))
-    stream_keys = draws.to_key(draws.threefry(draws.purpose_key(seed, "generator's stream"), streams, 0))
-    gap, length, kind = jax.vmap(jax.vmap(function, (0, None, 0)), (0, 0, None))(keys, index, stream_keys)
+def call(function: JobFunction, seed: Any, stream: Array, index: Array) -> tuple[Array, Array, Array]:
+    """The gap, length and type of the job at `index` of a stream."""
+    key = draws.to_key(draws.threefry(draws.purpose_key(seed, "generator"), stream, index))
+    stream_key = draws.to_key(draws.threefry(draws.purpose_key(seed, "generator's stream"), stream, 0))
+    gap, length, kind = map(jnp.asarray, function(key, index, stream_key))
     return gap.astype(jnp.float32), length.astype(jnp.float32), kind.astype(jnp.int32)
 
 
@@ -40,7 +41,8 @@ class UserJobs(NamedTuple):
         name = getattr(function, "__name__", "the generator")
         index = np.random.default_rng(0).choice(jobs, min(jobs, SAMPLED_JOBS), replace=False).astype(np.int32)
         try:
-            sample = jax.jit(call_for_each, static_argnums=0)(function, 0, np.arange(SAMPLED_STREAMS), index)
+            each = jax.vmap(jax.vmap(partial(call, function, 0), (0, None)), (None, 0))
+            sample = jax.jit(each)(np.arange(SAMPLED_STREAMS), index)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
             raise InputError(

@@ -14,14 +14,13 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.model.checks import MAX_JOBS, MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, check_number
 from jaxsched.dispatch.workloads import arrivals
-from jaxsched.dispatch.workloads.custom import JobFunction, UserJobs, call_for_each
+from jaxsched.dispatch.workloads.custom import JobFunction, UserJobs, call
 from jaxsched.dispatch.workloads.jobs import STEPS, Job
 from jaxsched.dispatch.workloads.prefixes import Prefixes, Sharing
 from jaxsched.dispatch.workloads.tokens import TokenRates, lognormal, with_tokens
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.runtime import draws
-from jaxsched.runtime.native import WIDE_VECTORS, call_native
 
 DAY = 86_400.0
 MAX_PREFIXES = 100_000
@@ -71,37 +70,27 @@ class Rates(NamedTuple):
     tokens: TokenRates | None = None
 
 
-def _bits(purpose: str, seed: Array, streams: Array, counter: Array) -> Array:
-    return draws.threefry(draws.purpose_key(seed, purpose), streams[None], counter[:, None])[0]
+Law = str | UserJobs  # a key of LENGTHS, or the user's generator
 
 
-@partial(jax.jit, static_argnames=("law", "steps", "two_passes"))
-def _draw_endless(
-    rates: Rates, law: str | UserJobs, seed: Array, streams: Array, start: Array, steps: int, two_passes: bool = False
-) -> Job:
-    """Jobs `start` to `start + steps` of streams that never end. `law` is a key of LENGTHS, or the user's generator.
-
-    With `two_passes` a CPU draws the lengths' bits in a loop of their own. The same lengths then come sooner,
-    because one loop for both is too long for a core to overlap its turns.
-    """
-    index = start + jnp.arange(steps, dtype=jnp.int32)
+def draw_job(rates: Rates, law: Law, seed: ArrayLike, stream: Array, index: Array) -> Job:
+    """The job at `index` of a stream that never ends. The seed is a uint32. A generator ignores `rates.thresholds`."""
 
     def bits(purpose: str, counter: Array = index) -> Array:
-        return _bits(purpose, seed, streams, counter)
+        return draws.threefry(draws.purpose_key(seed, purpose), stream, counter)[0]
 
     gap: Any
     length: Any
     if isinstance(law, UserJobs):
-        gap, length, job_type = call_for_each(law.function, seed, streams, index)
+        gap, length, job_type = call(law.function, seed, stream, index)
         gap, length = gap * (rates.mean_gap * law.rate), length * (rates.mean_length / law.mean_length)
         job_type = jnp.clip(job_type, 0, len(law.job_shares) - 1)
     else:
         gap = rates.mean_gap * draws.exponential(bits("gap"))
-        words = call_native(partial(_bits, "length"), seed, streams, index) if two_passes else bits("length")
-        length = rates.mean_length * LENGTHS[law].draw(words, jnp.asarray(rates.cv))
-        chance, job_type = draws.uniform(bits("type")), jnp.zeros(gap.shape, jnp.int32)
-        for threshold in jnp.asarray(rates.thresholds):
-            job_type += (chance >= threshold).astype(jnp.int32)
+        length = rates.mean_length * LENGTHS[law].draw(bits("length"), jnp.asarray(rates.cv))
+        job_type = jnp.int32(0)
+        if np.size(rates.thresholds):
+            job_type = jnp.sum(draws.uniform(bits("type")) >= rates.thresholds, dtype=jnp.int32)
     if rates.burstiness is not None:
         if rates.bridge_chances is None:
             calm = arrivals.calm_in_runs(partial(bits, "burst"), index)
@@ -109,23 +98,20 @@ def _draw_endless(
             calm = arrivals.calm_in_chain(partial(bits, "chain"), index, jnp.asarray(rates.bridge_chances))
         gap = gap * jnp.where(calm, rates.burstiness, 1) * (2 / (1 + rates.burstiness))
     if rates.cycle is not None:
-        gap = gap * arrivals.cycle_factor(index, *rates.cycle)[:, None]
-    job = Job(jnp.asarray(gap), jnp.asarray(length), job_type, jnp.full((steps, 1), rates.deadline))
+        gap = gap * arrivals.cycle_factor(index, *rates.cycle)
+    job = Job(gap, length, job_type, jnp.asarray(rates.deadline))
     return job if rates.tokens is None else with_tokens(job, rates.tokens, bits)
 
 
-def _draw_chunk(
-    rates: Rates, law: str | UserJobs, seed: Array, streams: Array, start: Array, steps: int, jobs: Array, **form: bool
-) -> Job:
+@partial(jax.jit, static_argnames=("law", "steps"))
+def _draw_table(rates: Rates, law: Law, seed: Array, streams: Array, start: Array, steps: int, jobs: Any = None) -> Job:
+    """Jobs [steps, streams] from `start` on. If the streams end after so many `jobs`, the first has no gap."""
     index = start + jnp.arange(steps, dtype=jnp.int32)
-    job = _draw_endless(rates, law, seed, streams, start, steps, **form)
+    job = jax.vmap(jax.vmap(partial(draw_job, rates, law, seed), (0, None)), (None, 0))(streams, index)
+    if jobs is None:
+        return job
     real = (index < jobs)[:, None]
     return job._replace(gap=jnp.where(real & (index > 0)[:, None], job.gap, 0), length=jnp.where(real, job.length, 0))
-
-
-_compile = partial(jax.jit, static_argnames=("law", "steps"))
-_draw_anywhere = _compile(_draw_chunk)
-_draw_outside_jit = _compile(partial(_draw_chunk, two_passes=True), compiler_options=WIDE_VECTORS)
 
 
 class DefaultJobs(int):
@@ -300,6 +286,10 @@ class Workload:
             prefix_tokens=np.int32(self.prefix_tokens),
         )
 
+    @property
+    def law(self) -> Law:
+        return self.generator or self.lengths
+
     def rates(self) -> Rates:
         cycle_jobs = round(self.rate * self.cycle_seconds)
         return Rates(
@@ -319,16 +309,8 @@ class Workload:
 
         Their `gap` since the last arrival and their `length`, in seconds, and their `type` are [steps, streams].
         """
-        return draw_padded(self, seed, streams, start, steps)
-
-
-def draw_padded(
-    workload: Workload, seed: int, streams: np.ndarray, start: int, steps: int, outside_jit: bool = False
-) -> Job:
-    """`Workload.draw`. With `outside_jit` it is faster, by compiler options that JAX refuses inside a `jit`."""
-    word = seed if isinstance(seed, jax.Array) else np.uint32(seed)
-    law, draw = workload.generator or workload.lengths, _draw_outside_jit if outside_jit else _draw_anywhere
-    return draw(workload.rates(), law, word, streams, np.int32(start), steps, np.int32(workload.jobs))  # type: ignore[no-any-return]
+        word = seed if isinstance(seed, jax.Array) else np.uint32(seed)
+        return _draw_table(self.rates(), self.law, word, streams, np.int32(start), steps, np.int32(self.jobs))  # type: ignore[no-any-return]
 
 
 def draw_jobs(workload: Workload, rates: Rates, seed: ArrayLike, streams: Any, start: ArrayLike, steps: int) -> Job:
@@ -336,4 +318,4 @@ def draw_jobs(workload: Workload, rates: Rates, seed: ArrayLike, streams: Any, s
 
     All but `workload` and `steps` may be traced; the seed is a uint32. A generator's types ignore `rates.thresholds`.
     """
-    return _draw_endless(rates, workload.generator or workload.lengths, seed, streams, start, steps)
+    return _draw_table(rates, workload.law, seed, streams, start, steps)

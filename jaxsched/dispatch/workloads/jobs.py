@@ -61,9 +61,27 @@ class Source(Protocol):
         """Jobs `start` to `start + steps` of these streams. Steps past the last job have no gap and no length."""
 
 
+class JobFields(NamedTuple):
+    """Which of a job's optional fields a run has."""
+
+    estimates: bool
+    tokens: bool
+    prefix_levels: int
+
+    def blank(self) -> Job:
+        real, whole = jnp.float32(0), jnp.int32(0)
+        tokens, levels = whole if self.tokens else None, (whole,) * self.prefix_levels
+        prefix = Prefix(levels, levels) if levels else None
+        return Job(real, real, whole, real, real if self.estimates else None, tokens, tokens, prefix)
+
+
+def with_estimate(job: Job, error: ArrayLike, seed: ArrayLike, stream: ArrayLike, index: ArrayLike) -> Job:
+    """Add a length estimate that is right on average, and off by a log-normal factor of log deviation `error`."""
+    noise = draws.normal(draws.threefry(draws.purpose_key(seed, "estimate"), stream, index)[0])
+    return job._replace(estimate=job.length * jnp.exp(error * noise - error * error / 2))
+
+
 @jax.jit
 def with_estimates(jobs: Job, error: ArrayLike, seed: ArrayLike, streams: Array, start: ArrayLike) -> Job:
-    """Add length estimates that are right on average, and off by a log-normal factor with log deviation `error`."""
     steps = start + jnp.arange(jobs.length.shape[0], dtype=jnp.int32)
-    noise = draws.normal(draws.threefry(draws.purpose_key(seed, "estimate"), streams[None], steps[:, None])[0])
-    return jobs._replace(estimate=jobs.length * jnp.exp(error * noise - error * error / 2))
+    return with_estimate(jobs, error, seed, streams[None], steps[:, None])

@@ -1,0 +1,213 @@
+"""A fleet as the arrays that compiled code reads. What a fleet does not use is None, and is not compiled."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsched.dispatch.machines import slowdowns
+from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.model.llm_servers import llm_arrays
+from jaxsched.dispatch.model.operations import CAUSES, Autoscale, Client
+from jaxsched.dispatch.precision import NEVER, Precise
+from jaxsched.dispatch.workloads.jobs import power_of_two
+
+UNLIMITED = 2**30
+
+
+class ScheduledOutages(NamedTuple):
+    edges: Precise  # for one machine after another: the moments at which it goes down and comes up, and then NEVER
+    first_edge: Any  # [machines]
+
+
+class OutageArrays(NamedTuple):
+    scheduled: ScheduledOutages | None
+    mtbf: Any  # [machines] NEVER for one that does not fail at random; None if none does
+    mttr: Any
+    detection_delay: Any
+    silent: Any
+
+
+class RetryArrays(NamedTuple):
+    most: Any
+    causes: Any  # has the bit 2**status for each status that is retried
+    backoff: Any
+    max_backoff: Any
+    jitter: Any
+    budget: Any  # None for no limit
+    budget_burst: Any
+
+
+class ScheduleArrays(NamedTuple):
+    """The steps of a schedule, and after them the first again, at `repeat` or NEVER."""
+
+    at: Precise
+    least: Any  # machines
+    steps: Any
+
+
+class TargetArrays(NamedTuple):
+    utilization: Any
+    period: Any
+    tolerance: Any
+    window: Any  # how many periods' recommendations count for scaling down
+    up_machines: Any
+    up_share: Any
+    down_machines: Any
+
+
+class AutoscaleArrays(NamedTuple):
+    initial: Any
+    least: Any  # at the start
+    startup: Any
+    schedule: ScheduleArrays | None
+    target: TargetArrays | None
+
+
+class FleetArrays(NamedTuple):
+    """Times are in seconds."""
+
+    size: Any  # machines that are not padding
+    pace: Any  # [job types, machines] seconds of execution for a unit of length
+    match: Any  # [job types, machines] no machine has a lower slowdown for this job type
+    speed: Any  # [machines], like the next six
+    slots: Any  # 0 marks padding, which comes last
+    price: Any
+    idle_watts: Any  # 0 if the fleet gives none
+    busy_watts: Any
+    most_running: Any  # jobs that a machine serves at once; None if no machine has a queue
+    max_jobs: Any
+    priority: Any  # [job types]
+    queue_limit: Any
+    timeout: Any
+    client_timeout: Any
+    cancels: Any
+    retries: RetryArrays | None
+    outages: OutageArrays | None
+    autoscale: AutoscaleArrays | None
+    has_watts: Any  # None for no
+    llm: Any  # the servers of an llm fleet
+    sample_every: Any = None  # how often stream 0 notes what the fleet has used
+
+    @property
+    def width(self) -> int:
+        """The machines, with the padding."""
+        return len(self.slots)
+
+    @property
+    def has_timers(self) -> bool:
+        return self.timeout is not None or self.client_timeout is not None or self.retries is not None
+
+    @property
+    def changes(self) -> bool:
+        """Whether there are events of the fleet as a whole."""
+        return self.outages is not None or self.autoscale is not None or self.sample_every is not None
+
+    @property
+    def has_queues(self) -> bool:
+        """Whether an attempt can wait: for a slot, at the balancer, or on a dead machine."""
+        return self.most_running is not None or self.max_jobs is not None or self.outages is not None
+
+
+def _padded(values: Sequence[float], fill: float) -> np.ndarray:
+    """With at least one `fill`, and a length that many tables share."""
+    return np.array([*values, *[fill] * (power_of_two(max(len(values) + 1, 32)) - len(values))], float)
+
+
+def _scheduled_outages(fleet: Fleet, width: int) -> ScheduledOutages:
+    """A machine's outages that overlap or touch are one."""
+    spells: list[list[float]] = [[] for _ in range(width)]
+    for machine, start, end in fleet.downtimes():
+        if (own := spells[machine]) and start <= own[-1]:
+            own[-1] = max(own[-1], end)
+        else:
+            own += [start, end]
+    edges, first_edge = [NEVER], np.zeros(width, np.int32)
+    for machine, own in enumerate(spells):
+        if own:
+            first_edge[machine] = len(edges)
+            edges += [*own, NEVER]
+    return ScheduledOutages(Precise.of(_padded(edges, NEVER)), first_edge)
+
+
+def _retries(client: Client) -> RetryArrays:
+    return RetryArrays(
+        most=np.int32(client.retries),
+        causes=np.int32(sum(2 << CAUSES.index(cause) for cause in set(client.retry_on))),
+        backoff=np.float32(client.backoff),
+        max_backoff=np.float32(NEVER if client.max_backoff is None else client.max_backoff),
+        jitter=np.float32(client.jitter),
+        budget=None if client.budget is None else np.float32(client.budget),
+        budget_burst=np.float32(client.budget_burst),
+    )
+
+
+def _autoscale(rules: Autoscale, machines: int) -> AutoscaleArrays:
+    least = [max(count, rules.min_machines) for _, count in rules.schedule] or [rules.min_machines]
+    initial, schedule, target = least[0], None, None
+    if rules.schedule:
+        moments = _padded([*(at for at, _ in rules.schedule), rules.repeat or NEVER], NEVER)
+        counts = _padded([*least, least[0]], 0).astype(np.int32)
+        schedule = ScheduleArrays(Precise.of(moments), counts, np.int32(len(least)))
+    if rules.target is not None:
+        initial = max(rules.initial or machines, initial)
+        target = TargetArrays(
+            utilization=np.float32(rules.target),
+            period=np.float32(rules.period),
+            tolerance=np.float32(rules.tolerance),
+            window=np.int32(max(math.ceil(rules.stabilization / rules.period - 1e-9), 1)),
+            up_machines=np.int32(rules.up_machines),
+            up_share=np.float32(rules.up_percent / 100),
+            down_machines=np.int32(rules.down_machines or machines),
+        )
+    return AutoscaleArrays(np.int32(initial), np.int32(least[0]), np.float32(rules.startup), schedule, target)
+
+
+def fleet_arrays(fleet: Fleet, job_types: Sequence[str], width: int | None = None) -> FleetArrays:
+    """The arrays for these job types, padded to `width` machines so that several sizes share compiled code."""
+    groups, client, width = fleet.groups, fleet.client or Client(), width or fleet.machines
+    counts = [*(group.count for group in groups), width - fleet.machines]
+
+    def column(values: Sequence[Any], dtype: type = np.float32, default: float = 0) -> np.ndarray:
+        """Each machine's value, from each group's."""
+        return np.repeat(np.array([default if value is None else value for value in (*values, None)], dtype), counts)
+
+    def optional(values: Sequence[Any], dtype: type, default: float) -> np.ndarray | None:
+        return None if all(value is None for value in values) else column(values, dtype, default)
+
+    def seconds(value: float | None) -> np.float32 | None:
+        return None if value is None else np.float32(value)
+
+    slowdown, padding = slowdowns(fleet, job_types), ((0, 0), (0, counts[-1]))
+    pace = slowdown / column([group.speed for group in groups], float)[: fleet.machines]
+    priority = {type_key(name): value for name, value in fleet.priority.items() if value}
+    outages = OutageArrays(
+        scheduled=_scheduled_outages(fleet, width) if fleet.outages else None,
+        mtbf=optional([group.mtbf for group in groups], np.float32, NEVER),
+        mttr=optional([group.mttr for group in groups], np.float32, 0),
+        detection_delay=np.float32(fleet.detection_delay),
+        silent=np.bool_(fleet.silent_outages),
+    )
+    return FleetArrays(
+        size=np.int32(fleet.machines),
+        pace=np.pad(pace, padding, constant_values=pace.max()).astype(np.float32),
+        match=np.pad(slowdown == slowdown.min(axis=1, keepdims=True), padding),
+        speed=column([group.speed for group in groups]),
+        slots=column([group.slots for group in groups], np.int32),
+        price=column([group.price for group in groups]),
+        idle_watts=column([group.idle_watts for group in groups]),
+        busy_watts=column([group.busy_watts for group in groups]),
+        most_running=optional([None if g.discipline == "shared" else g.slots for g in groups], np.int32, UNLIMITED),
+        max_jobs=optional([group.max_jobs for group in groups], np.int32, UNLIMITED),
+        priority=np.array([priority.get(type_key(name), 0) for name in job_types], np.int32) if priority else None,
+        queue_limit=None if fleet.queue_limit is None else np.int32(fleet.queue_limit),
+        timeout=seconds(fleet.timeout),
+        client_timeout=seconds(client.timeout),
+        cancels=np.bool_(client.cancels),
+        retries=_retries(client) if client.retries else None,
+        outages=outages if fleet.has_outages else None,
+        autoscale=_autoscale(fleet.autoscale, fleet.machines) if fleet.autoscale else None,
+        has_watts=np.True_ if fleet.has_watts else None,
+        llm=llm_arrays(fleet, width) if fleet.is_llm else None,
+    )
