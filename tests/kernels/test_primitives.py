@@ -102,7 +102,11 @@ def test_exact_operations_on_all_pairs_of_edge_values(dtype):
 def smooth_functions(x, y):
     names = ["log", "log1p", "exp", "exp2", "expm1", "tanh", "logistic", "rsqrt"]
     names += ["sin", "cos", "tan", "erf", "erfc"] * (x.dtype == np.float32)
-    return {name: getattr(lax, name)(x) for name in names} | {"pow": x**y, "whole": (x**-2, x**0, x**5)}
+    return {name: getattr(lax, name)(x) for name in names} | {
+        "pow": x**y,
+        "whole": (x**-2, x**0, x**5),
+        "log2": jnp.log2(x),
+    }
 
 
 @pytest.mark.short
@@ -125,6 +129,7 @@ def test_float32_functions_are_within_a_few_units_in_the_last_place():
     every = kernel(lambda *xs: [ours(x) for (ours, _, _), x in zip(cases, xs, strict=True)])
     for (ours, exact, x), got in zip(cases, jax.jit(every)(*(x for _, _, x in cases)), strict=True):
         np.testing.assert_allclose(got, exact(x.astype(float)), rtol=4e-7, err_msg=str(ours))
+    assert_as_xla(lambda p: (jax.scipy.special.ndtri(p), jax.grad(jnp.tanh)(p)), abs(unit), rtol=1e-4, atol=1e-6)
     assert_as_xla(lax.erf_inv, np.float32([*unit, 0, 1, -1, 2, np.nan, 1 - 2**-23]), rtol=2e-5)
 
 
@@ -208,7 +213,15 @@ def test_products_of_matrices_and_a_gradient():
     def function(x, weights):
         loss = lambda w: jax.nn.log_softmax(jax.nn.relu(x @ w))[:, 0].sum()  # noqa: E731
         products = x @ weights, x[0] @ weights, x @ x[0], x[0] @ x[1], jnp.einsum("ij,ik->ijk", x, x), x.T @ x
-        return products, x.astype(int) @ weights.astype(int), jax.grad(loss)(weights), jax.checkpoint(jnp.sin)(x)
+        shared = lax.cond(x[0, 0] > 0, lambda: weights.T @ weights, lambda: jnp.eye(34))
+        return (
+            shared,
+            jnp.einsum("bij,bkj->bik", weights.reshape(2, 17, 5), weights.reshape(2, 17, 5)),
+            products,
+            x.astype(int) @ weights.astype(int),
+            jax.grad(loss)(weights),
+            jax.checkpoint(jnp.sin)(x),
+        )
 
     x, weights = RANDOM.normal(size=(9, 3, 5)).astype(np.float32), RANDOM.normal(size=(5, 34)).astype(np.float32)
     assert_as_xla(function, x, weights, in_axes=(0, None), rtol=1e-5, atol=1e-5)
@@ -247,4 +260,5 @@ def test_these_tests_reach_every_primitive(monkeypatch):
             jax.eval_shape(kernel(function), *arguments)
     elsewhere = {"cond", "while", "copy", "kernel", "dot_general", "add_any", "erf_inv", "platform_index", "empty"}
     missed = {name for name in KNOWN | set(IN_JAX) if not name.startswith(("random", "threefry", "iota_2x32"))}
-    assert missed - seen - elsewhere <= {"stack", "unstack", "tile"}  # which some versions of JAX do not use
+    in_newer_jax = {"unstack", "log2", "fma", "fmuladd", "one_minus_square", "polynomial"}
+    assert missed - seen - elsewhere - in_newer_jax == set()

@@ -131,6 +131,13 @@ class Code:
         yield
         self.known = self.known.parents
 
+    @contextmanager
+    def with_lanes(self, lanes: int) -> Iterator[None]:
+        """Code whose vectors have another width, and which reads none from outside."""
+        before, self.lanes, self.known = (self.lanes, self.known), lanes, ChainMap()
+        yield
+        self.lanes, self.known = before
+
     def when(
         self, condition: Value, body: Callable[[], Any], otherwise: Sequence[Value] = (), rarely: bool = False
     ) -> list[Value]:

@@ -77,8 +77,8 @@ def _loader(target: Target) -> Any:
     return llvm.create_lljit_compiler(target.machine(), use_jit_link=target.near)
 
 
-def with_handler(module: Module, results: int) -> str:
-    inputs = module.pointers - results - 1
+def with_handler(module: Module) -> str:
+    inputs, results = module.inputs, module.pointers - module.inputs - 1
     lists = [("%inputs", place) for place in range(inputs)] + [("%outputs", place) for place in range(results + 1)]
     pointers = "\n".join(
         f"  %b{number} = call ptr @field(ptr {some}, i64 {8 * place})\n"
@@ -91,7 +91,7 @@ def with_handler(module: Module, results: int) -> str:
 
 def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
     """A function of the inputs that gives the results, and the workspace after them."""
-    text, target = with_handler(module, len(results)), host()
+    text, target = with_handler(module), host()
     name = f"jaxsched_{fingerprint(text, target)}"
     with _registering:
         if name not in _libraries:

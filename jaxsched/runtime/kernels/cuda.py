@@ -33,10 +33,13 @@ done:
 }}"""
 
 
-def ptx(module: Module) -> bytes:
+def with_entry(module: Module) -> str:
     parameters = ", ".join(f"ptr %p{number}" for number in range(module.pointers - 1))
-    entry = ENTRY.format(parameters=parameters, threads=THREADS, workspace=module.workspace)
-    return compiled(module.text + entry, TARGET, module.lanes)
+    return module.text + ENTRY.format(parameters=parameters, threads=THREADS, workspace=module.workspace)
+
+
+def ptx(module: Module) -> bytes:
+    return compiled(with_entry(module), TARGET, module.lanes)
 
 
 @cache
@@ -62,14 +65,18 @@ def _loaded(code: bytes, context: int | None) -> ctypes.c_void_p:
 
 
 def launch(code: bytes, execution: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-    """Queue the kernel. XLA has made its card's context the current one."""
-    context, streams = ctypes.c_void_p(), outputs[0].shape[0]
-    _call("cuCtxGetCurrent", ctypes.byref(context))
+    """Queue the kernel on XLA's stream, in that stream's context."""
+    context, queue, streams = ctypes.c_void_p(), ctypes.c_void_p(execution.stream), outputs[0].shape[0]
     addresses = [array.__cuda_array_interface__["data"][0] for array in (*inputs, *outputs)]
     values = [ctypes.c_int64(streams), *map(ctypes.c_void_p, addresses)]
     arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    grid, block, queue = (-(-streams // THREADS), 1, 1), (THREADS, 1, 1), ctypes.c_void_p(execution.stream)
-    _call("cuLaunchKernel", _loaded(code, context.value), *grid, *block, 0, queue, arguments, None)
+    grid, block = (-(-streams // THREADS), 1, 1), (THREADS, 1, 1)
+    _call("cuStreamGetCtx", queue, ctypes.byref(context))
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        _call("cuLaunchKernel", _loaded(code, context.value), *grid, *block, 0, queue, arguments, None)
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(context))
 
 
 def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:

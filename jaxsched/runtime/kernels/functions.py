@@ -68,6 +68,11 @@ def log(x: Array) -> Array:
     return fma(exponent, LN2_HIGH, fma(exponent, LN2_LOW, rest))
 
 
+def log2(x: Array) -> Array:
+    exponent, rest = _split_log(x)
+    return fma(rest, math.log2(math.e), exponent)
+
+
 def log1p(x: Array) -> Array:
     rounded = 1 + x
     return log(rounded) + jnp.where((rounded > 0) & (x < np.inf), (x - (rounded - 1)) / rounded, 0)
@@ -120,8 +125,7 @@ def tanh(x: Array) -> Array:
 def power(x: Array, y: Array) -> Array:
     """In float64, so that a float32 result is rounded once. Powers of two are exact."""
     dtype, (x, y) = x.dtype, jnp.broadcast_arrays(x.astype(np.float64), y.astype(np.float64))
-    exponent, rest = _split_log(lax.abs(x))
-    size, whole = exp2(y * fma(rest, math.log2(math.e), exponent)), y == lax.floor(y)
+    size, whole = exp2(y * log2(lax.abs(x))), y == lax.floor(y)
     size = jnp.where((y == 0) | (x == 1) | ((x == -1) & (lax.abs(y) == np.inf)), 1, size)
     signed = jnp.where((bits(x) < 0) & whole & (y / 2 != lax.floor(y / 2)), -size, size)
     return jnp.where((x < 0) & (x > -np.inf) & ~whole, np.nan, signed).astype(dtype)

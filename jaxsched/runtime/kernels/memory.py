@@ -135,6 +135,13 @@ def store(code: Code, buffer: Buffer, shape: Sequence[int], index: Index, value:
         _write(code, buffer, code.offset(shared, constant(place)), value, here)
 
 
+def row_from(code: Code, array: Array, index: Index) -> Array:
+    """As one vector, the elements from an index on of a stored array that does not vary between lanes."""
+    assert array.buffer and not array.buffer.varying
+    address = _address(code, array.buffer, _position(code, array.shape, index)[0]).removeprefix("ptr ")
+    return held(code, Buffer(address, array.dtype, 1, varying=True, mask=array.buffer.mask), ())
+
+
 class Storage:
     """All the memory of a kernel: small buffers on its stack, large ones in a workspace, and constants."""
 

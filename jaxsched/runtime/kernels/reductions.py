@@ -1,15 +1,16 @@
 """The table of primitives that combine many elements in one: sums, extremes and matrix products."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jaxsched.runtime.kernels.arrays import ZERO, merged, without
+from jaxsched.runtime.kernels.arrays import ON_ARRAYS, ZERO, merged, without
 from jaxsched.runtime.kernels.code import BOOL, Code, Index, Value, constant
 from jaxsched.runtime.kernels.elementwise import ELEMENTWISE, compare, convert
-from jaxsched.runtime.kernels.memory import Array
+from jaxsched.runtime.kernels.memory import Array, row_from
 from jaxsched.runtime.kernels.program import Var
 from jaxsched.runtime.kernels.scope import Scope
 
@@ -114,38 +115,60 @@ def _arg_extreme(combine: str, scope: Scope, out: Var, x: Array, axes: Sequence[
     return _reduction(scope, out, x, axes, reduce)
 
 
+def _tile_sizes(shape: Sequence[int], most: int) -> list[int]:
+    """A divisor of each length, with a product of at most `most`. Only the last two axes that are not 1 are tiled."""
+    sizes, axes = [1] * len(shape), [axis for axis, length in enumerate(shape) if length > 1][-2:]
+    for axis in reversed(axes):
+        limit = most // math.prod(sizes) if axis == axes[0] else most // 4
+        sizes[axis] = max(n for n in range(1, limit + 1) if shape[axis] % n == 0)
+    return sizes
+
+
 def _dot(scope: Scope, out: Var, left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """Several neighbouring results are summed at once, in registers."""
+    """A tile of results is summed at once, in registers. Where the streams leave the lanes free, columns take them."""
     code, (summed, batched) = scope.code, dimension_numbers
-    left, right, result = scope.repeatable(left), scope.repeatable(right), scope.allocate(out, out in scope.varying)
     free = [without((*summed[side], *batched[side]), len(x.shape)) for side, x in enumerate((left, right))]
     batch_end, left_end = len(batched[0]), len(batched[0]) + len(free[0])
-    axis = max((axis for axis, n in enumerate(out.shape) if n > 1), default=None)
-    length = 1 if axis is None else out.shape[axis]
-    width = max(n for n in range(1, 11 if result.varying else 33) if length % n == 0)
+    result, order = scope.allocate(out, out in scope.varying), list(range(len(right.shape)))
+    columns = 1 if result.varying or not free[1] else min(1 << (out.shape[-1].bit_length() - 1), 16)
+    if columns > 1:
+        order = [*without(free[1][-1:], len(order)), free[1][-1]]
+        if not right.buffer or order != sorted(order):
+            turned = Var(tuple(right.shape[axis] for axis in order), right.dtype)
+            right = scope.copy(ON_ARRAYS["transpose"](scope, turned, right, order))
+    left, right = scope.repeatable(left), scope.repeatable(right)
+    vectors = [*out.shape[:-1], -(-out.shape[-1] // columns)] if columns > 1 else out.shape
+    sizes = _tile_sizes(vectors, 16)
 
     def add_product(index: Index, inner: Index, total: Value) -> Value:
         a = left.at(merged((batched[0], index[:batch_end]), (free[0], index[batch_end:left_end]), (summed[0], inner)))
-        b = right.at(merged((batched[1], index[:batch_end]), (free[1], index[left_end:]), (summed[1], inner)))
+        at = merged((batched[1], index[:batch_end]), (free[1], index[left_end:]), (summed[1], inner))
+        b = row_from(code, right, tuple(at[axis] for axis in order)).first if columns > 1 else right.at(at)
         a, b = convert(code, a, out.dtype), convert(code, b, out.dtype)
         if out.dtype.kind == "f":
             return code.intrinsic("fma", a, b, total)
         return ELEMENTWISE["add"](code, total, ELEMENTWISE["mul"](code, a, b))
 
+    def place(corner: Index, within: Sequence[int]) -> Index:
+        index = tuple(map(code.offset, map(constant, within), corner, sizes))
+        if columns == 1:
+            return index
+        last = constant(out.shape[-1] - columns)  # the last vector of a row overlaps the one before
+        return (*index[:-1], code.intrinsic("umin", code.offset(ZERO, index[-1], columns), last))
+
     def tile(corner: Index) -> None:
-        indices = [
-            tuple(code.offset(constant(n), at, width) if k == axis else at for k, at in enumerate(corner))
-            for n in range(width)
-        ]
+        indices = [place(corner, within) for within in np.ndindex(*sizes)]
         totals = code.fold(
-            [left.shape[k] for k in summed[0]],
+            [left.shape[axis] for axis in summed[0]],
             lambda inner, *totals: [add_product(i, inner, total) for i, total in zip(indices, totals, strict=True)],
-            *[code.spread(constant(0, out.dtype), result.varying)] * width,
+            *[code.spread(constant(0, out.dtype), result.varying or columns > 1)] * len(indices),
         )
         for index, total in zip(indices, totals, strict=True):
-            scope.write(result, index, total)
+            target, at = (row_from(code, result, index), ()) if columns > 1 else (result, index)
+            scope.write(target, at, total)
 
-    code.each([n // width if k == axis else n for k, n in enumerate(out.shape)], tile)
+    with code.with_lanes(columns if columns > 1 else code.lanes):
+        code.each([length // size for length, size in zip(vectors, sizes, strict=True)], tile)
     return result
 
 

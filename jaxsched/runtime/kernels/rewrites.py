@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import jax
@@ -146,7 +146,7 @@ def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
 
 IN_JAX: dict[str, Callable[..., Any]] = {
     **{name: _plain(getattr(functions, name)) for name in ("log", "log1p", "exp", "exp2", "expm1", "tanh")},
-    **{name: _plain(getattr(functions, name)) for name in ("erf", "erfc", "erf_inv")},
+    **{name: _plain(getattr(functions, name)) for name in ("log2", "erf", "erfc", "erf_inv")},
     "sin": _plain(functions.sine),
     "cos": _plain(partial(functions.sine, quarter_turns=1)),
     "tan": _plain(lambda x: functions.sine(x) / functions.sine(x, 1)),
@@ -154,6 +154,9 @@ IN_JAX: dict[str, Callable[..., Any]] = {
     "rem": functions.remainder,
     "integer_pow": _integer_power,
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "fmuladd": lambda a, b, c: a * b + c,
+    "polynomial": lambda x, *rising, **_: reduce(lambda total, coefficient: total * x + coefficient, rising[::-1]),
     "rsqrt": _plain(lambda x: 1 / lax.sqrt(x)),
     "logistic": _plain(lambda x: 1 / (1 + functions.exp(-x))),
     "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, ~x.dtype.type(0) if x.dtype.kind != "f" else -1, x)),
@@ -185,9 +188,15 @@ IN_JAX: dict[str, Callable[..., Any]] = {
 }
 
 
+def _like(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+
+
 def rewritten(equation: Any) -> Any:
     """The jaxpr that stands for this equation, or None if it is lowered as it is."""
     name, params, avals = equation.primitive.name, equation.params, tuple(var.aval for var in equation.invars)
+    if name == "call_hi_primitive":  # JAX writes these in its other primitives itself
+        return jax.make_jaxpr(partial(equation.primitive.to_lojax, **params))(*map(_like, avals))
     if name == "bitcast_convert_type" and equation.outvars[0].aval.shape != avals[0].shape:
         raise Unsupported("a bitcast between types of different sizes")
     if name == "rem" and avals[0].dtype.kind != "f" or name == "reshape" and params["dimensions"] is None:
@@ -197,6 +206,5 @@ def rewritten(equation: Any) -> Any:
 
 @lru_cache(1024)
 def _traced(name: str, avals: tuple[Any, ...], params: tuple[tuple[str, Any], ...], partitionable: bool) -> Any:
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return jax.make_jaxpr(partial(IN_JAX[name], **dict(params)))(*shapes)
+        return jax.make_jaxpr(partial(IN_JAX[name], **dict(params)))(*map(_like, avals))
