@@ -28,7 +28,8 @@ def collatz(start, counts, weights=np.ones(99, np.int32)):  # noqa: B008
 @pytest.mark.short
 @pytest.mark.parametrize("streams", [0, 1, 5, 19])
 def test_any_number_of_streams(streams):
-    assert_as_xla(collatz, STARTS[:streams], COUNTS[:streams], lanes=(None, 32))
+    counts = np.arange(streams * 301, dtype=np.int32).reshape(streams, 301)
+    assert_as_xla(collatz, STARTS[:streams], counts, lanes=(4, 32))
 
 
 def test_arguments_survive_and_donated_ones_are_updated_in_place():

@@ -1,5 +1,6 @@
 """A program as an LLVM module, whose function `@run` takes JAX's buffers and runs the streams of one set of lanes."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxsched.runtime.kernels.analysis import reachable, versions
@@ -8,44 +9,9 @@ from jaxsched.runtime.kernels.lowering import lower
 from jaxsched.runtime.kernels.memory import Array, Buffer, Storage, held
 from jaxsched.runtime.kernels.program import Program, Var
 from jaxsched.runtime.kernels.scope import Scope
+from jaxsched.runtime.kernels.transpose import Transpose
 
 ALIGNMENT = 64
-
-# Copies `size` elements of each stream between JAX's layout and ours, which has the lanes innermost. Lanes past the
-# last stream repeat it. It goes by tiles, since streams that lie a power of two apart compete for the cache's sets.
-TRANSPOSE = """
-define internal void @{name}{bits}(ptr %theirs, ptr %ours, i64 %size, i64 %first, i64 %streams) noinline {{
-entry:
-  %last = sub i64 %streams, 1
-  br label %tile
-tile:
-  %turn = phi i64 [0, %entry], [%next.turn, %tile.end]
-  %lane = urem i64 %turn, {lanes}
-  %tiles = udiv i64 %turn, {lanes}
-  %start = mul i64 %tiles, 128
-  %limit = add i64 %start, 128
-  %end = call i64 @llvm.umin.i64(i64 %limit, i64 %size)
-  %wanted = add i64 %first, %lane
-  %stream = call i64 @llvm.umin.i64(i64 %wanted, i64 %last)
-  %offset = mul i64 %stream, %size
-  %row = getelementptr i{bits}, ptr %theirs, i64 %offset
-  %more = icmp ult i64 %start, %size
-  br i1 %more, label %element, label %done
-element:
-  %at = phi i64 [%start, %tile], [%next, %element]
-  %their = getelementptr i{bits}, ptr %row, i64 %at
-  %our = getelementptr [{lanes} x i{bits}], ptr %ours, i64 %at, i64 %lane
-  %value = load i{bits}, ptr %{source}, align 1
-  store i{bits} %value, ptr %{target}, align 1
-  %next = add i64 %at, 1
-  %again = icmp ult i64 %next, %end
-  br i1 %again, label %element, label %tile.end
-tile.end:
-  %next.turn = add i64 %turn, 1
-  br label %tile
-done:
-  ret void
-}}"""
 
 
 class Module(NamedTuple):
@@ -113,6 +79,7 @@ def _run(
 ) -> tuple[list[str], int]:
     """The text of `@run`, and its workspace's size. One lane works on JAX's buffers, and several on copies."""
     code, used, addresses = Code(1), 0, {}
+    helpers: dict[Transpose, None] = {}
     for one in buffers:
         if one.varying or one in temporary:
             addresses[one] = code.emit(f"getelementptr i8, ptr %p{pointers - 1}, i64 {used}").text
@@ -122,25 +89,21 @@ def _run(
         else:
             addresses[one] = one.address
 
-    def transposed(name: str, some: list[Buffer]) -> list[str]:
-        call = "call void @{}{}(ptr {}, ptr {}, i64 {}, i64 %first, i64 %streams)".format
-        return [
-            call(name, 8 * one.dtype.itemsize, one.address, addresses[one], one.size) for one in some if one.varying
-        ]
+    def transposed(inward: bool, some: list[Buffer]) -> Iterator[str]:
+        for one in some:
+            if one.varying:
+                helpers[how := Transpose.of(inward, 8 * one.dtype.itemsize, one.size, lanes)] = None
+                places = f"ptr {one.address}, ptr {addresses[one]}"
+                yield f"call void @{how.name}({places}, i64 {one.size}, i64 %first, i64 %streams)"
 
     parameters = ", ".join(f"ptr %p{number}" for number in range(pointers))
-    helpers = [
-        TRANSPOSE.format(name=name, bits=bits, lanes=lanes, source=source, target=target)
-        for name, source, target in (("take", "their", "our"), ("give", "our", "their"))
-        for bits in sorted({8 * one.dtype.itemsize for one in inputs + results if one.varying})
-    ]
     return [
         f"define internal void @run(i64 %first, i64 %streams, {parameters}) alwaysinline {{",
         *code.lines,
-        *transposed("take", inputs),
+        *transposed(True, inputs),
         f"call void @streams({', '.join(f'ptr {address}' for address in addresses.values())})",
-        *transposed("give", results),
+        *transposed(False, results),
         "ret void",
         "}",
-        *helpers,
+        *(how.definition() for how in helpers),
     ], used
