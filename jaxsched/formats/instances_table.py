@@ -276,6 +276,10 @@ def read_task_table(
     given = _roles(columns)
     known = [*NAME_COLUMNS, *SIZE_COLUMNS, *(name for names in given.values() for name in names if name)]
     table = read_table(path, known, options, max_rows=MAX_TASKS)
+    if len(table.names) > 1:
+        table = table.without(
+            np.all([table.column(i).among(["", "-"]) for i in table.cells], axis=0), "with only dashes"
+        )
     if len(given["size"]) > 1 and not per_node:
         raise InputError("this problem has one size for each task; pass --column once")
     if not len(table):

@@ -16,7 +16,7 @@ from jaxsched.errors import InputError
 from jaxsched.formats.cells import matches, text_cells
 from jaxsched.formats.delimited import read_delimited
 from jaxsched.formats.opening import numbered
-from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table
+from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, name_key
 
 SWF_FIELDS = [
     "job", "arrival", "wait", "length", "processors", "cpu_time", "memory", "requested_processors", "requested_time",
@@ -30,6 +30,7 @@ RULE = r"-+(?: +-+)+ *"  # the line under the header of a table in fixed columns
 def read_swf(request: Request) -> Iterator[Table]:
     """The Standard Workload Format of the Parallel Workloads Archive."""
     wanted = request.wanted(SWF_FIELDS)
+    least = 1 + max([3, *(i for i in wanted if name_key(SWF_FIELDS[i]) in request.known and request.only_known)])
     facts: dict[str, int] = {}
     for lines in numbered(request.blocks):
         for _, line in lines[:200]:
@@ -38,7 +39,7 @@ def read_swf(request: Request) -> Iterator[Table]:
         jobs = {number: line.strip() for number, line in lines if not line.lstrip().startswith((";", "#"))}
         rows, words = np.array(list(jobs), int), pc.utf8_split_whitespace(pa.array(jobs.values(), pa.string()))
         widths = pc.list_value_length(words).to_numpy()
-        if (short := widths < (least := max([3, *wanted] if request.only_known else [3]) + 1)).any():
+        if (short := widths < least).any():
             raise InputError(f"{request.path}, row {rows[short][0]}: an SWF job needs at least {least} fields")
         extra = [SWF_FIELDS.index(name) for name in ("processors", "requested_processors", "status", "job")]
         padded = pc.list_slice(words, 0, len(SWF_FIELDS), return_fixed_size_list=True)
@@ -89,9 +90,10 @@ def read_sacct(request: Request) -> Iterator[Table]:
 
 def finished_slurm_jobs(table: Table) -> Table:
     """Skip jobs that had not ended, and steps such as 70.batch or 70.0, whose time is part of job 70's."""
-    from_slurm = table.format == "sacct" or {"Submit", "Elapsed", "ElapsedRaw"} & set(table.names)
+    read = {name_key(table.names[i]): i for i in table.cells}
+    from_slurm = table.format == "sacct" or read.keys() & {"submit", "elapsed", "elapsedraw"}
     mend = "run sacct with -X, or with -P and the column JobID"
-    if ids := [i for i in table.cells if table.names[i].casefold() in ("jobid", "jobidraw", "job_id", "1")]:
+    if ids := [read[name] for name in ("jobid", "jobidraw", "1") if name in read]:
         text = table.column(ids[0]).text()
         if from_slurm or text.str.endswith((".batch", ".extern")).any():
             if (cut := matches(text, r"\d[^.\[]*\+") & text.duplicated().to_numpy(bool)).any():
@@ -101,11 +103,11 @@ def finished_slurm_jobs(table: Table) -> Table:
             jobs = text.str.replace(r"\..*", "", regex=True)
             has_job = pc.is_in(pa.array(jobs), pa.array(text[jobs == text])).to_numpy(zero_copy_only=False)
             table = table.without((jobs != text).to_numpy(bool) & has_job, "for the steps of Slurm jobs")
-    elif "JobName" in table.names and table.column("JobName").text().isin(["batch", "extern"]).any():
+    elif "jobname" in read and table.column(read["jobname"]).text().isin(["batch", "extern"]).any():
         raise InputError(f"{table.path} has Slurm's job steps, and nothing to tell them from jobs; {mend}")
-    for name, words in (("State", UNFINISHED), ("End", ["unknown"])) if from_slurm else ():
-        if name in table.names and table.index(name) in table.cells:
-            table = table.without(table.column(name).among(words), "for jobs that had not ended")
+    for name, words in (("state", UNFINISHED), ("end", ["unknown"])) if from_slurm else ():
+        if name in read:
+            table = table.without(table.column(read[name]).among(words), "for jobs that had not ended")
     return table
 
 
@@ -118,7 +120,7 @@ def matching(request: Request, pattern: str, always: Sequence[str] = (), must_fi
     if not (names := list(compiled.groupindex)):
         raise InputError(r"--pattern needs a named group for each column, such as (?P<length>\S+)")
     wanted = sorted({*request.wanted(names), *map(names.index, always)})
-    for lines in numbered(request.blocks):
+    for lines in numbered(block.replace("\xa0", " ") for block in request.blocks):
         found = {number: match for number, line in lines if (match := compiled.search(line))}
         # The first and last lines of a log that is being written may be incomplete.
         unread = [number for number, line in lines[1:-1] if number not in found and re.search(must_fit, line)]

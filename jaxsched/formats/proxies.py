@@ -99,14 +99,14 @@ def read_haproxy(request: Request) -> Iterator[Table]:
         timers = receive, queue, connect, np.where(tcp | ~served, response, headers), total, proxy, response
         named = zip((*HAPROXY_TIMERS, "proxy_time", "response_time"), timers, strict=True)
         table = table.with_columns({name: pd.Series(ms / 1000, dtype="float64[pyarrow]") for name, ms in named})
-        yield replace(table.without(~served, "that no server handled"), roles=roles)
+        yield replace(table.with_columns({"upstream": table.column("upstream").text().where(served, "")}), roles=roles)
 
 
 def read_envoy(request: Request) -> Iterator[Table]:
     """The columns have the names of Envoy's JSON logs, so its entry in `LAYOUTS` gives their roles."""
-    for table in matching(request, ENVOY, ["flags"], LIKE_A_REQUEST):
+    for table in matching(request, ENVOY, ["flags", "upstream_host"], LIKE_A_REQUEST):
         unsent = table.column("flags").text().str.contains(r"\bU[FO]\b").to_numpy(bool)  # no connection, or overflow
-        yield table.without(unsent, "that no server handled")
+        yield table.with_columns({"upstream_host": table.column("upstream_host").text().mask(unsent, "")})
 
 
 def read_traefik(request: Request) -> Iterator[Table]:

@@ -67,7 +67,9 @@ def recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray)
         machines = _stated(path, fleet, len(each))
         services = [Service(cores=one.slots) if one.discipline == "shared" else Service(one.slots) for one in machines]
     else:
-        services = infer_services(visits)
+        if not (services := infer_services(visits) or []):
+            why = "its servers are always crowded, so it cannot tell how many cores they have"
+            raise InputError(f"{path}: {why}; state the servers with --served-by FLEET {IF_PURE}")
         alike = {kind: np.array([one == kind for one in services])[visits.server] for kind in set(services)}
         kinds = {kind: _machine(kind, present[rows], held[rows]) for kind, rows in alike.items()}
         machines = [kinds[service] for service in services]

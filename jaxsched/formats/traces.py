@@ -113,10 +113,19 @@ def _jobs_only(
 ) -> tuple[np.ndarray, dict[str, int]]:
     """Which rows are jobs, and the counts of all the file's other rows by their reason."""
     unserved = columns["server"].missing() if "server" in columns else np.zeros(len(size), bool)
+    if unserved.sum() > 5 and (status := table.find("status")) in table.cells:
+        refused = unserved & table.column(status).text().isin(["502", "503"]).to_numpy(bool)
+        if refused.sum() > max(5, 0.01 * len(size)):
+            mend = "use a calmer period or, to leave them out of the load, pass --where status!=502 --where status!=503"
+            raise InputError(
+                f"{table.path}: no server took {refused.mean():.0%} of the requests, so their work is unknown; {mend}"
+            )
     measured = (size >= 0) & ~unserved
     timeless = measured & timing.among(NO_TIME)
     if timeless.any() and (lost := timeless & (size > 0) & timing.among([""])).any():
-        raise timing.fault(lost, f"is missing; fill it in, or skip such rows with --where '{timing.name}!='")
+        raise timing.fault(
+            lost, f"is missing; fill it in, or skip such rows with --where '{timing.name.split('+')[-1]}!='"
+        )
     lacking = f"with a missing or negative {'token count' if 'input_tokens' in columns else 'length'}"
     reasons = {"that no server handled": unserved, lacking: ~measured & ~unserved, "with no arrival time": timeless}
     skipped = dict(table.skipped + Counter({reason: int(rows.sum()) for reason, rows in reasons.items()}))
@@ -126,9 +135,9 @@ def _jobs_only(
 
 
 def _jobs(table: Table, how: Reading) -> Jobs:
-    found = roles.columns_by_role(table, how.columns) if table.names else {}
-    if not len(table) or not found:
+    if not len(table):
         raise InputError(f"{table.path} has no jobs" + f". {skipped_in_words(table.skipped)}" * bool(table.skipped))
+    found = roles.columns_by_role(table, how.columns)
     timing = next(role for role in TIMING_ROLES if role in found)
     stamped, unit = roles.with_dates(table, timing, found[timing]), how.time_unit or found[timing].unit
     if tokens := "input_tokens" in found:
@@ -175,7 +184,8 @@ def _served(table: Table, jobs: Jobs, how: Reading) -> responses.Served:
         lack = (
             f"its times come in steps of {in_words(jobs.step)}: log finer ones, such as nginx's $msec or Traefik's JSON"
         )
-    if len(names) > MAX_MACHINES or not (named or (fleet and fleet.machines == 1)):
+    # Addresses that seldom repeat are clients', not servers'.
+    if len(names) > np.clip(len(server) / 5, 20, MAX_MACHINES) or not (named or (fleet and fleet.machines == 1)):
         mend = "log it, as nginx's $upstream_addr beside $msec, or pass --column server=NAME"
         visits, lack = visits._replace(server=server * 0), f"it names no server for each request: {mend}"
     if lack and fleet:
@@ -290,7 +300,12 @@ def read_trace(
         if given.keys() & TOKEN_ROLES
         else []
     )
-    helpful = [*(role for role in ("response", "server") if role not in unread), "parents", *roles.DATE_COLUMNS]
+    helpful = [
+        *(role for role in ("response", "server") if role not in unread),
+        "parents",
+        "status",
+        *roles.DATE_COLUMNS,
+    ]
     known = [role for role in ROLES if role not in (*given, *unread, *helpful)] + [*roles.METRIC_COLUMNS]
     known += [part for name in given.values() for part in (name, *re.split("[+,]", name))]
     options = TableOptions(format, pattern, header, where)

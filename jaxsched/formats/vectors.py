@@ -98,6 +98,8 @@ def _lists_containers(table: Table, indices: list[int]) -> bool:
 
 def _amounts(column: Column, resource: Resource) -> list[Decimal]:
     """Quantities with their units multiplied out. Like Kubernetes, it takes an absent request for 0."""
+    if re.search("(?i)cpu|core|mem|ram", resource.name) and (blank := column.among([""])).any():
+        raise column.fault(blank, "is empty; fill it in, with 0 if nothing is requested")
     if (absent := column.among(ABSENT)).any():
         count = f"{absent.sum():,} of {len(absent):,} rows, first in row {column.rows[absent][0]}"
         warn(column.path, f"{column.name} is empty in {count}; that counts as 0")

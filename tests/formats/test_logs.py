@@ -111,6 +111,10 @@ def test_lines_that_would_lose_work_are_refused(read):
         with pytest.raises(js.InputError, match="row 1.*logasap"):
             read(log, "a.log")
     assert read(early, "a.log", {"length": "server_time"}).length.tolist() == [0.04]
+    turned_away = (whole.replace(" web ", "\xa0web ") + haproxy(4, "shop/<NOSRV> 0/900/-1/-1/900 503")) * 6
+    with pytest.raises(js.InputError, match="no server took 50% of the requests"):
+        read(turned_away, "a.log")
+    assert read(turned_away, "a.log", where=["status!=503"]).jobs == 6
     with pytest.raises(js.InputError, match="row 2 is a request in another format"):
         read(whole + haproxy(3, "shop/a took=40 200") + whole, "a.log")
 
@@ -203,6 +207,7 @@ SACCT = [
         "".join("|".join(row) + "\n" for row in SACCT),
         "".join("|".join(row) + "|\n" for row in SACCT),
         "".join(",".join(row) + "\n" for row in SACCT),
+        "".join(",".join(row) + "\n" for row in SACCT).replace("JobID", "Job ID").replace("Submit", "SUBMIT"),
         "".join(" ".join(f"{cell:>19}" for cell in row) + " \n" for row in (SACCT[0], ["-" * 19] * 6, *SACCT[1:])),
     ],
 )

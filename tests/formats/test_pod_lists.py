@@ -42,6 +42,9 @@ def test_a_resource_called_total_is_kept(saved):
 def test_a_spreadsheets_dash_is_no_request(saved):
     with pytest.warns(InputWarning, match="gpu is empty in 1 of 2 rows"):
         assert read(saved("vm,gpu\na,-\nb,2\n"), "gpu=8")[1] == [[0], [2]]
+    assert read(saved("vm,cpu\n,-\nb,2\n"), "cpu=8")[1] == [[2]]
+    with pytest.raises(InputError, match="row 2: cpu '' is empty"):
+        read(saved("vm,cpu\na,\nb,2\n"), "cpu=8")
 
 
 def test_millicores_against_a_capacity_in_millicores_with_no_unit_are_refused(saved):

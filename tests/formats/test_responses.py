@@ -149,6 +149,21 @@ def test_queueing_that_cannot_be_undone_is_refused(read, change, options, cause)
         read(text(change(served([Service(1)] * 2))), **options)
 
 
+def test_cores_that_are_never_idle_cannot_be_counted(read):
+    log = served([Service(None, 2)], load=1.2, jobs=1500)
+    with pytest.raises(js.InputError, match="cannot tell how many cores.*--served-by"):
+        read(text(log))
+    stated = js.Fleet([js.Group(1, slots=2, discipline="shared")])
+    np.testing.assert_allclose(read(text(log), served_by=stated).length, log["work"], atol=0.003)
+
+
+@pytest.mark.parametrize("service", [Service(2), Service(None, 1)])
+def test_timeouts_do_not_hide_the_service(read, service):
+    log = served([service] * 2)
+    trace = read(text(log.assign(response=log["response"].clip(upper=log["response"].quantile(0.95)))))
+    assert trace.mean_length == pytest.approx(log["work"].mean(), rel=0.03)
+
+
 def test_a_slow_dependency_is_not_taken_for_shared_cores(read):
     log = served([Service()] * 2, capacity=8, jobs=6000)
     log["response"] *= np.where(log["arrival"] % 50 < 15, 1.5, 1)

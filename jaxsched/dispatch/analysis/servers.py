@@ -5,7 +5,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata
 
 from jaxsched.dispatch.analysis.work import Service, in_flight, recover
 
@@ -73,8 +72,15 @@ def _log_density(work: np.ndarray) -> float:
     return float(-len(logs) * min(entropies) - logs.sum())
 
 
-def _scorer(visits: Visits) -> Callable[[Service], float]:
-    """The log likelihood of the logged ends under a service, less the evidence that its limits need.
+class _Fit(NamedTuple):
+    likelihood: float  # the log likelihood of the logged ends
+    score: float  # that, less the evidence that the service's limits need
+    work: float  # in all
+    at_full_speed: float  # the share of the requests that ended so
+
+
+def _fitter(visits: Visits) -> Callable[[Service], _Fit]:
+    """A function that tells how well a service explains these visits.
 
     A service maps the ends one to one to amounts of work, so the likelihood is that of the work times the map's
     Jacobian, which is the product of the requests' last speeds.
@@ -82,18 +88,22 @@ def _scorer(visits: Visits) -> Callable[[Service], float]:
     tick, dither = visits.tick, np.random.default_rng(0).uniform(0.5, 1.5, len(visits.end)) * visits.tick
     start, end = (times + dither[::-1] / 100 for times in visits.end_to_end())  # breaks ties at random
     response = end - start
+    # Responses that pile up at the longest time were ended by a timeout, and say nothing of the service.
+    timed_out = response >= 0.99 * np.quantile(response, 0.999)
+    whole = ~timed_out if timed_out.mean() < 0.3 else slice(None)
 
     @cache
-    def score(service: Service) -> float:
+    def fit(service: Service) -> _Fit:
         work, last_speed, misfit = recover(start, end, service, tick)
         # Rounding may explain a misfit of a tick or two, or a wait with no work after it, so those cost less.
         only_waited = (work < tick * last_speed) & (response > 3 * tick) & bool(service.workers)
         overtaking = np.clip(misfit / (3 * tick), 0.25 * only_waited, 1)
-        fit = _log_density(np.where(overtaking < 1, work, response) + dither * last_speed) + np.log(last_speed).sum()
+        amounts = np.where(overtaking < 1, work, response) + dither * last_speed
+        likelihood = _log_density(amounts[whole]) + np.log(last_speed[whole]).sum() - OVERTAKING * overtaking.sum()
         needed = EVIDENCE * sum(map(bool, service)) + EVIDENCE_PER_CHANGE * (work < response - tick).sum()
-        return fit - OVERTAKING * overtaking.sum() - needed
+        return _Fit(likelihood, likelihood - needed, work.sum(), float(np.mean(last_speed == 1)))
 
-    return score
+    return fit
 
 
 def _best_count(score: Callable[[int], float], most: int) -> int:
@@ -107,7 +117,10 @@ def _best_count(score: Callable[[int], float], most: int) -> int:
         low, high = grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)]
 
 
-def _likeliest(visits: Visits, score: Callable[[Service], float]) -> Service:
+def _likeliest(visits: Visits, fit: Callable[[Service], _Fit]) -> Service:
+    def score(service: Service) -> float:
+        return fit(service).score
+
     if not (most := int(visits.others_present().max())):
         return Service()
 
@@ -125,15 +138,34 @@ def _likeliest(visits: Visits, score: Callable[[Service], float]) -> Service:
     return max(best, with_best_cores(both.workers), with_best_cores(queued.workers), key=score)
 
 
-def infer_services(visits: Visits) -> list[Service]:
-    """Each server's likeliest service. It is the one that suits all servers best, unless its own requests differ."""
+def _is_undecided(best: Service, fit: Callable[[Service], _Fit]) -> bool:
+    """Whether another number of cores may explain the log as well, with far more or less work.
+
+    While no core is idle, twice the work on twice the cores gives the same times.
+    """
+    if fit(best).at_full_speed < 0.02:
+        return True
+    rivals = (
+        fit(best._replace(cores=cores)) for cores in (1, (best.cores or 0) // 2 or 1, (best.cores or 0) * 2 or None)
+    )
+    likely = (rival for rival in rivals if rival.likelihood > fit(best).likelihood - EVIDENCE)
+    return any(max(rival.work, fit(best).work) > 1.8 * min(rival.work, fit(best).work) for rival in likely)
+
+
+def infer_services(visits: Visits) -> list[Service] | None:
+    """Each server's likeliest service, or None if the log cannot tell.
+
+    It is the one that suits all servers best, unless a server's own requests clearly differ.
+    """
     sample = visits.busiest()
-    common = _likeliest(sample, _scorer(sample))
+    common = _likeliest(sample, fit := _fitter(sample))
+    if len(sample.start) >= OWN_SERVICE and (common.cores or not common.workers) and _is_undecided(common, fit):
+        return None
     services = [common] * (visits.server.max() + 1)
     for server, rows in enumerate(sample.by_server()):
         if OWN_SERVICE <= len(rows) < len(sample.start):
-            score = _scorer(own := sample.take(rows))
-            if score(best := _likeliest(own, score)) > score(common) + 3 * EVIDENCE:
+            fit = _fitter(own := sample.take(rows))
+            if fit(best := _likeliest(own, fit)).score > fit(common).score + 3 * EVIDENCE:
                 services[server] = best
     return services
 
@@ -149,7 +181,8 @@ def slowdown_in_crowds(visits: Visits, times: np.ndarray) -> float:
         return values - means[visits.server]
 
     present, logs = visits.others_present(), centred(np.log(times + visits.tick))
-    crowd, ranks = centred(np.log1p(present)), centred(rankdata(times.round(6)))
+    _, value, ties = np.unique(times.round(6), return_inverse=True, return_counts=True)
+    crowd, ranks = centred(np.log1p(present)), centred((ties.cumsum() - ties / 2)[value])
     if crowd @ ranks <= SIGNIFICANT * np.sqrt(crowd**2 @ ranks**2) + 1e-6:
         return 1.0
     return float(np.exp(-logs[crowd <= np.quantile(crowd, 0.25)].mean()))
