@@ -59,7 +59,7 @@ def _known_names(row: list[str], known: frozenset[str], width: int) -> int:
 def _dialect(lines: list[str], separator: str, known: frozenset[str]) -> tuple[tuple[int, ...], Dialect]:
     """How well `separator` fits the first lines, and the dialect that it gives them.
 
-    The header is the row with the most `known` names or, failing that, the first row about as full as the table.
+    The header is the row with the most `known` names, or else the first row that fills about as many cells as any.
     """
     reader = csv.reader(lines, delimiter=separator)
     rows, ends = zip(*((row[: MAX_COLUMNS + 1], reader.line_num) for row in reader), strict=True)
@@ -219,7 +219,7 @@ def read_delimited(request: Request, separators: str = SEPARATORS) -> Iterator[T
         data = text.encode(errors="backslashreplace")
         columns, rows, after = _parse(request, data, dialect, wanted, first)
         if not text.isascii() and any(pc.any(pc.match_substring(cells, r"\udc")).as_py() for cells in columns):
-            text.encode()  # Bytes that are not UTF-8 are refused, now that they are in a column that is used.
+            text.encode()  # Raises UnicodeError: a column in use has bytes that are not UTF-8.
         blank = _all_among(columns, [[""]] * len(names), len(rows))
         if blank.any() and len(wanted) < len(names):
             every = _parse(request, data, dialect, range(len(names)), first)[0]

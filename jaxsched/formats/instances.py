@@ -79,7 +79,7 @@ def _one_capacity(problem: str, capacity: Capacity) -> float | None:
 def _read_vectors(
     path: Path, kind: Problem, nodes: int | None, capacity: Capacity, columns: list[str], table: TableOptions | None
 ) -> NamedInstance:
-    """From a table or, without `table`, from a .vbp file, whose resources `capacity` may rename and resize."""
+    """Read a table, or a .vbp file if `table` is None. `capacity` replaces a .vbp file's own resources."""
     resources = [] if capacity is None else parse_resources(capacity)
     if table is None:
         parsed, own = read_vbp(path, kind.name)

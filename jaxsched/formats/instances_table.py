@@ -25,7 +25,7 @@ from jaxsched.formats.times import durations, has_units
 
 NAME_WORDS = ("name", "task", "job", "item", "id", "label", "index", "file", "test")
 NAME_COLUMNS = [*NAME_WORDS, *(word + end for word in NAME_WORDS for end in ("name", "id", "s"))]
-# Elsewhere than in vector packing, a column with such a name may hold the sizes on one node.
+# These name tasks only in vector packing. In other problems, `vm` may be the column of one node's sizes.
 POD_COLUMNS = [word + end for word in ("pod", "vm", "workload", "deployment", "service") for end in ("", "name", "id")]
 SIZE_COLUMNS = ["size", "time", "length", "duration", "weight", "load", "runtime", "processingtime", "demand"]
 _THINGS = "(task|job|item|pod|vm|replica|instance|piece)s?"
@@ -83,7 +83,7 @@ def sizes_in(column: Column) -> tuple[np.ndarray, np.ndarray | None]:
         raise column.fault(sizes > MAX_SIZE, f"is past the limit of {MAX_SIZE:g}; use a larger unit")
     if timed or (column.text().str.len() <= 15).all():
         return sizes, None
-    # What a float rounds to zero is zero, or an exponent of many digits would take forever to write out.
+    # Sizes that underflow are written as 0, since exact arithmetic on 1e-999999 would take very long.
     return sizes, np.where(sizes == 0, "0", column.plain_numbers().to_numpy(object))
 
 
@@ -202,7 +202,7 @@ def _without_totals(table: Table, label: int, chosen: list[int], counts: list[in
 
 
 def _account(table: Table, roles: dict[str, list[int]], unused: list[int]) -> str:
-    """Sentences on the columns that were read, by their role, on those that were not, and on the skipped rows."""
+    """Sentences that name the columns read for each role, the unused columns and the skipped rows."""
 
     def names(columns: list[int]) -> str:
         return listed(column_in_words(table.names[i]) for i in columns)
@@ -238,7 +238,7 @@ def _without_subtotals(table: Table, label: int) -> Table:
 def _choose_columns(
     table: Table, given: dict[str, list[str]], per_node: bool, packing: bool
 ) -> tuple[list[int], list[int], list[int]]:
-    """The columns of sizes, those of labels with the best first, and the one of counts if there is one."""
+    """The size columns, the label columns with the most telling first, and the count column if there is one."""
     chosen, named, counts = ([table.index(name) for name in given[role] if name] for role in ("size", "name", "count"))
     # Of several label columns, one with words says more than one with numbers.
     found = _name_columns(table, chosen + named + counts, NAME_COLUMNS + POD_COLUMNS * (per_node and packing))

@@ -78,7 +78,7 @@ class Words:
             return Column(self.path, name, text_cells(self.words[places]), self.rows[places])
 
     def sizes(self, header: int, start: int, stop: int, tasks: int, nodes: int = 1, step: int = 1) -> Parsed:
-        """The words from `start` to `stop`, which the header at word `header` says are so many sizes."""
+        """Read the words from `start` to `stop` as sizes, and check their number against the count at word `header`."""
         try:
             check_counts(self.problem.name, tasks, nodes)
         except InputError as error:
@@ -147,7 +147,7 @@ def _check_even(words: Words, first_line: int, width: int) -> None:
 
 
 def _matrix(words: Words, nodes: int | None) -> Parsed:
-    """Task by task, one size or one task a row, perhaps under the header `tasks machines` or `tasks machines x`."""
+    """A matrix in task order, with one size or one task on a row, and an optional header `tasks machines [x]`."""
     first, rest = int(words.widths[0]), words.widths[1:]
     usual = int(np.bincount(rest).argmax()) if len(rest) else first
     if first in (2, 3) and all(word.isdecimal() and len(word) < 20 for word in words.words[:2]):

@@ -133,7 +133,7 @@ def _iso_8601(text: pd.Series) -> Instants | None:
 
 
 def _parse(text: pd.Series, spelling: str) -> np.ndarray:
-    """Nanoseconds, and UNREAD where `spelling` does not fit. A fraction of a second may come and go."""
+    """Nanoseconds, and UNREAD where `spelling` does not fit. Fractions of a second are optional."""
     codes, distinct = pd.factorize(text)
     pieces = []
     for first in range(0, len(distinct), ROWS_AT_ONCE):
@@ -153,7 +153,7 @@ def _spellings(example: str) -> list[str]:
         return ["ISO8601", guess_datetime_format(example) or "ISO8601"]
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(example[:100], dayfirst=dayfirst) for dayfirst in (False, True)]
-    # No one writes year, day, month; and dates with dots begin with the day.
+    # Drop guesses that no convention uses: year-day-month, and month first with dots.
     found = [g for g in guesses if g and not g.startswith("%m.") and "%Y/%d" not in g and "%Y.%d" not in g]
     for spelling in OTHER_SPELLINGS:
         for form in (spelling, spelling.replace("%S", "%S.%f")):
@@ -181,7 +181,7 @@ def _dates(column: Column, date_format: str | None) -> Instants:
         raise column.fault(unread, "is neither a number nor a date like the others; mend it, or pass --date-format")
     (spelling, found), *others = readings.items()
     for other, reading in others:
-        # A two-digit year rarely comes first, so that reading counts only where it makes the log shorter.
+        # A two-digit year rarely comes first, so such a reading is ignored if it makes the log longer.
         if other.startswith(YEAR_FIRST) and reading.seconds.max() > found.seconds.max():
             continue
         if (differs := found.seconds != reading.seconds).any():

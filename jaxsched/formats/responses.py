@@ -1,20 +1,26 @@
 """From a log's response times to each job's work and the fleet that served it."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxsched.dispatch.analysis.servers import Visits, infer_balancer, infer_services, slowdown_in_crowds
 from jaxsched.dispatch.analysis.work import Service, in_flight, recover
-from jaxsched.dispatch.model.checks import MAX_SLOTS
+from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOTS
 from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.errors import InputError, counted
+from jaxsched.formats import arrivals
+from jaxsched.formats.job_rows import Jobs, Reading, jobs_in
+from jaxsched.formats.tables import Table
+from jaxsched.formats.times import in_words
 
 ENOUGH = 100  # requests, for a log with no queueing to tell what its servers can take
-# The slowdown in crowds that is put up with: in times that are taken as work, and in recovered work.
+# The greatest `slowdown_in_crowds` that is accepted: in times that are taken as work, and in recovered work.
 TOLERATED, TOLERATED_AFTER = 1.05, 1.25
 IF_PURE = "or, if the times hold no waiting, pass --served-by none"
 
@@ -26,13 +32,13 @@ class Served(NamedTuple):
     balancer: str | None = None
 
 
-def as_work(path: Path, visits: Visits, lack: str) -> Served:
-    """The responses themselves, where the log has the `lack` that rules out recovering anything."""
+def _as_work(path: Path, visits: Visits, obstacle: str) -> Served:
+    """Take the responses as work, unless they show queueing. `obstacle` says why the work cannot be recovered."""
     response = visits.end - visits.start
     if (slowdown := slowdown_in_crowds(visits, response)) > TOLERATED:
         raise InputError(
             f"{path} shows queueing: responses take {slowdown - 1:.0%} longer than at quiet moments. Their work cannot "
-            f"be recovered, because {lack}; {IF_PURE}"
+            f"be recovered, because {obstacle}; {IF_PURE}"
         )
     return Served(response, "Responses do not grow with the number of requests in flight, so they are taken as work.")
 
@@ -60,7 +66,7 @@ def _stated(path: Path, fleet: Fleet, servers: int) -> list[Group]:
     return machines
 
 
-def recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray) -> Served:
+def _recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray) -> Served:
     """Recover the work under the `fleet` that the user stated, or else under the one that the log suggests."""
     each, present = visits.by_server(), visits.others_present() + 1
     if fleet:
@@ -100,3 +106,33 @@ def recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray)
         groups = [replace(one, count=count) for one, count in Counter(machines).items()]
         fleet = Fleet(groups).resized(int(in_flight(*lives).max()) + 1)
     return Served(work, note, fleet, infer_balancer(visits, np.array([one.slots for one in machines])))
+
+
+def served_work(table: Table, jobs: Jobs, how: Reading) -> Served:
+    """The work in the jobs' response times."""
+    fleet, rows = how.served_by if isinstance(how.served_by, Fleet) else None, jobs.columns[jobs.timing].rows
+    if (named := jobs.columns.get("server")) and (whole := table.unfiltered):
+        # Requests that --where left out still occupied these servers.
+        elsewhere = ~whole.column(named.name).text().isin(named.text().unique()).to_numpy(bool)
+        jobs = jobs_in(whole.without(elsewhere, "at other servers"), how)
+    server, names = pd.factorize(jobs.columns["server"].text()) if named else (np.zeros(len(rows), int), [""])
+    # Servers are numbered in the order of their names, with s2 before s10.
+    order = np.argsort([re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in names])
+    start, tick = jobs.arrival + jobs.delay, max(jobs.step, arrivals.step_of(jobs.seconds))
+    visits, obstacle = Visits(start, start + jobs.seconds, np.argsort(order)[server], tick), None
+    if jobs.step > max(np.median(jobs.seconds) / 20, 0.001) and jobs.step > 10 * arrivals.step_of(jobs.seconds):
+        visits = visits._replace(tick=0.001)
+        obstacle = (
+            f"its times come in steps of {in_words(jobs.step)}: log finer ones, such as nginx's $msec or Traefik's JSON"
+        )
+    # Addresses that seldom repeat are clients', not servers'.
+    if len(names) > np.clip(len(server) / 5, 20, MAX_MACHINES) or not (named or (fleet and fleet.machines == 1)):
+        mend = "log it, as nginx's $upstream_addr beside $msec, or pass --column server=NAME"
+        visits, obstacle = visits._replace(server=server * 0), f"it names no server for each request: {mend}"
+    if obstacle and fleet:
+        raise InputError(f"--served-by cannot recover the work in {table.path}, because {obstacle}")
+    if obstacle:
+        served = _as_work(table.path, visits, obstacle)._replace(work=jobs.seconds)
+    else:
+        served = _recovered(table.path, visits, fleet, held=jobs.queued)
+    return served._replace(work=served.work[np.isin(jobs.columns[jobs.timing].rows, rows)])

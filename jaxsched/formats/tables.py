@@ -18,7 +18,7 @@ from jaxsched.runtime.files import replacing
 
 BLANK = "blank"  # Blank rows are counted only towards the limit on rows.
 NOT_IN_FORMAT = "not in the format"
-# A number, date or duration: in a header, the sign that the row is data. A name such as p4d is none.
+# A number, date or duration, but not a name such as p4d. A header that holds one is probably a row of data.
 LIKE_A_VALUE = re.compile(
     rf"(?i)[+\-\u2212]?[.,]?\d[\d.,:/' T+-]*(e[+-]?\d+|Z| ?[AP]M| UTC)?|(?=[\d.]|P(\d+D)?T)({LIKE_A_DURATION})"
 )

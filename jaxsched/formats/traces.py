@@ -1,88 +1,34 @@
-"""Request logs as traces: which rows are jobs, when each arrives and how much work it is."""
+"""Reading a request log as a trace, and saying what was read."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxsched.dispatch.analysis.servers import Visits
-from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
+from jaxsched.dispatch.model.checks import MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
 from jaxsched.dispatch.model.fleet import Fleet, type_key
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS
 from jaxsched.dispatch.workloads.trace import Trace, in_order_of_arrival
 from jaxsched.errors import InputError, printable
-from jaxsched.formats import arrivals, responses, roles, token_columns
-from jaxsched.formats.cells import MISSING, Column, Stacked
+from jaxsched.formats import roles, token_columns
+from jaxsched.formats.cells import MISSING, Column
 from jaxsched.formats.fleets import read_fleet
-from jaxsched.formats.instants import Instants, instants
+from jaxsched.formats.instants import Instants
+from jaxsched.formats.job_rows import Reading, jobs_in, units_a_second
 from jaxsched.formats.opening import keeping_warnings
 from jaxsched.formats.registry import read_table
+from jaxsched.formats.responses import served_work
 from jaxsched.formats.roles import ROLES, TIMING_ROLES
 from jaxsched.formats.tables import Table, TableOptions, column_in_words, counted, skipped_in_words
-from jaxsched.formats.times import NO_TIME, PER_SECOND, durations, has_units, in_words
-from jaxsched.formats.token_columns import COUNT_ROLES, TOKEN_ROLES, Requests
+from jaxsched.formats.times import PER_SECOND, durations, in_words
+from jaxsched.formats.token_columns import TOKEN_ROLES, Requests
 
 NO_DEADLINE = ["unlimited", "partition_limit", "infinite", "infinity", "inf", "never"]
 MAX_TEXT = 20_000_000_000  # characters of a log, most of which may be in columns that are not read
-PREFILL_SECONDS = 0.2  # stands for the length of a request to a language model
-
-
-class Reading(NamedTuple):
-    """The arguments of `read_trace` that apply once the file is a table."""
-
-    columns: Mapping[str, str]
-    time_unit: str | None
-    date_format: str | None
-    speed: float
-    deadline: float | None
-    block_tokens: int | None
-    served_by: Fleet | str | None
-
-
-class Jobs(NamedTuple):
-    """The rows of a table that are jobs."""
-
-    columns: dict[str, Column]  # by role
-    timing: str  # the role that places them in time
-    time_unit: str | None
-    stamps: Instants
-    step: float  # to which the stamps were rounded
-    spread: bool  # whether they were moved within that step
-    arrival: np.ndarray
-    seconds: np.ndarray  # each one's length or response, as logged
-    speed: float  # what is left of --speed once the unit is allowed for
-    delay: np.ndarray  # spent in the proxy before `seconds` began
-    queued: np.ndarray  # whether each one waited in the proxy's queue
-    skipped: dict[str, int]
-
-
-def _per_second(column: Column) -> float:
-    return PER_SECOND[column.unit] if column.unit and not has_units(column) else 1
-
-
-def _measured(columns: Mapping[str, Column], how: Reading) -> tuple[np.ndarray, float]:
-    """Each row's length or response in seconds, and the speed that it is still to be divided by."""
-    if column := columns.get("length") or columns.get("response"):
-        per_second = _per_second(column)
-        if per_second == 1 and ("length" in columns or (how.speed in (1e3, 1e6, 1e9) and not has_units(column))):
-            return durations(column) / how.speed, 1
-        # --speed 1000 on a column of milliseconds states their unit again, and --speed 2 does not.
-        restated = abs(np.log(how.speed / per_second)) < abs(np.log(how.speed))
-        return durations(column) / per_second, how.speed / per_second if restated else how.speed
-    first, last = columns.get("start") or columns["arrival"], columns["end"]
-    known = ~(first.among(NO_TIME) | last.among(NO_TIME))
-    seconds = np.full(len(known), np.nan)
-    if known.any():
-        stamps = instants(Stacked.of([first.where(known), last.where(known)]), how.time_unit, how.date_format)
-        seconds[known] = np.diff(stamps.seconds.reshape(2, -1), axis=0)[0].round(9)
-        if stamps.dateless and (overnight := seconds < -43200).any():
-            raise last.fault(overnight, "is before the start, as after midnight; add the dates")
-    return seconds, how.speed
 
 
 def _types(column: Column) -> tuple[np.ndarray, list[str]]:
@@ -100,101 +46,12 @@ def _types(column: Column) -> tuple[np.ndarray, list[str]]:
 def _deadlines(column: Column) -> np.ndarray:
     limited = ~column.among(NO_DEADLINE)
     column, deadlines = column.where(limited), np.full(len(limited), np.inf)
-    deadlines[limited] = seconds = durations(column) / _per_second(column)
+    deadlines[limited] = seconds = durations(column) / units_a_second(column)
     if (bad := ~(seconds >= 0)).any():
         raise column.fault(bad, "is missing or negative; fill it in, or pass --deadline for all jobs")
     if (stamps := seconds > 1e9).any():
         raise column.fault(stamps, "looks like a point in time; a deadline is seconds after the job's arrival")
     return deadlines
-
-
-def _jobs_only(
-    table: Table, columns: Mapping[str, Column], timing: Column, size: np.ndarray
-) -> tuple[np.ndarray, dict[str, int]]:
-    """Which rows are jobs, and the counts of all the file's other rows by their reason."""
-    unserved = columns["server"].missing() if "server" in columns else np.zeros(len(size), bool)
-    if unserved.sum() > 5 and (status := table.find("status")) in table.cells:
-        refused = unserved & table.column(status).text().isin(["502", "503"]).to_numpy(bool)
-        if refused.sum() > max(5, 0.01 * len(size)):
-            mend = "use a calmer period or, to leave them out of the load, pass --where status!=502 --where status!=503"
-            raise InputError(
-                f"{table.path}: no server took {refused.mean():.0%} of the requests, so their work is unknown; {mend}"
-            )
-    measured = (size >= 0) & ~unserved
-    timeless = measured & timing.among(NO_TIME)
-    if timeless.any() and (lost := timeless & (size > 0) & timing.among([""])).any():
-        raise timing.fault(
-            lost, f"is missing; fill it in, or skip such rows with --where '{timing.name.split('+')[-1]}!='"
-        )
-    lacking = f"with a missing or negative {'token count' if 'input_tokens' in columns else 'length'}"
-    reasons = {"that no server handled": unserved, lacking: ~measured & ~unserved, "with no arrival time": timeless}
-    skipped = dict(table.skipped + Counter({reason: int(rows.sum()) for reason, rows in reasons.items()}))
-    if not (used := measured & ~timeless).any():
-        raise InputError(" ".join([f"{table.path} has no jobs.", skipped_in_words(skipped), *table.notes]))
-    return used, skipped
-
-
-def _jobs(table: Table, how: Reading) -> Jobs:
-    if not len(table):
-        raise InputError(f"{table.path} has no jobs" + f". {skipped_in_words(table.skipped)}" * bool(table.skipped))
-    found = roles.columns_by_role(table, how.columns)
-    timing = next(role for role in TIMING_ROLES if role in found)
-    stamped, unit = roles.with_dates(table, timing, found[timing]), how.time_unit or found[timing].unit
-    if tokens := "input_tokens" in found:
-        size, speed = np.minimum(*(token_columns.token_counts(found[role]) for role in COUNT_ROLES)), 1.0
-        if how.speed != 1:
-            raise InputError("--speed divides lengths, and tokens have none; set speed in the fleet file")
-        if not unit and not how.date_format:
-            unit = token_columns.mooncake_unit(table, stamped)
-    else:
-        size, speed = _measured(found, how._replace(time_unit=unit))
-    used, skipped = _jobs_only(table, found, stamped, size)
-    found, stamped, size = {role: column.where(used) for role, column in found.items()}, stamped.where(used), size[used]
-    stamps = instants(stamped, unit, how.date_format)
-    arrivals.check_span(stamped, stamps, bool(unit or how.date_format))
-    step = arrivals.resolution(stamped, stamps)
-    arrival = arrivals.spread(stamps.seconds, step, PREFILL_SECONDS if tokens else size.mean())
-    spread, delay, queued = arrival is not stamps.seconds, np.broadcast_to(0.0, len(size)), np.zeros(len(size), bool)
-    if timing == "end":
-        # The format's response is the whole stay, which a length that the user chose need not be.
-        stay = durations(table.column(table.roles["response"]))[used] if "response" in table.roles else size
-        arrival = arrival - np.where(stay >= 0, stay, size)
-    if "delay" in table.roles:
-        delay, queued = (
-            table.column(table.roles["delay"]).numbers()[used],
-            table.column("queue_time").numbers()[used] > 0.002,
-        )
-    return Jobs(found, timing, unit, stamps, step, spread, arrival, size, speed, delay, queued, skipped)
-
-
-def _served(table: Table, jobs: Jobs, how: Reading) -> responses.Served:
-    """The work in the jobs' response times."""
-    fleet, rows = how.served_by if isinstance(how.served_by, Fleet) else None, jobs.columns[jobs.timing].rows
-    if (named := jobs.columns.get("server")) and (whole := table.unfiltered):
-        # Requests that --where left out still occupied these servers.
-        elsewhere = ~whole.column(named.name).text().isin(named.text().unique()).to_numpy(bool)
-        jobs = _jobs(whole.without(elsewhere, "at other servers"), how)
-    server, names = pd.factorize(jobs.columns["server"].text()) if named else (np.zeros(len(rows), int), [""])
-    # Servers are numbered in the order of their names, with s2 before s10.
-    order = np.argsort([re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in names])
-    start, tick = jobs.arrival + jobs.delay, max(jobs.step, arrivals.step_of(jobs.seconds))
-    visits, lack = Visits(start, start + jobs.seconds, np.argsort(order)[server], tick), None
-    if jobs.step > max(np.median(jobs.seconds) / 20, 0.001) and jobs.step > 10 * arrivals.step_of(jobs.seconds):
-        visits = visits._replace(tick=0.001)
-        lack = (
-            f"its times come in steps of {in_words(jobs.step)}: log finer ones, such as nginx's $msec or Traefik's JSON"
-        )
-    # Addresses that seldom repeat are clients', not servers'.
-    if len(names) > np.clip(len(server) / 5, 20, MAX_MACHINES) or not (named or (fleet and fleet.machines == 1)):
-        mend = "log it, as nginx's $upstream_addr beside $msec, or pass --column server=NAME"
-        visits, lack = visits._replace(server=server * 0), f"it names no server for each request: {mend}"
-    if lack and fleet:
-        raise InputError(f"--served-by cannot recover the work in {table.path}, because {lack}")
-    if lack:
-        served = responses.as_work(table.path, visits, lack)._replace(work=jobs.seconds)
-    else:
-        served = responses.recovered(table.path, visits, fleet, held=jobs.queued)
-    return served._replace(work=served.work[np.isin(jobs.columns[jobs.timing].rows, rows)])
 
 
 def _start(table: Table, stamps: Instants, shift: float) -> str | None:
@@ -208,21 +65,21 @@ def _start(table: Table, stamps: Instants, shift: float) -> str | None:
 def _trace(table: Table, how: Reading) -> Trace:
     """The table's jobs. It empties `table.cells`, which take more memory than the trace, before that is built."""
     roles.check_rows_are_jobs(table)
-    jobs = _jobs(table, how)
+    jobs = jobs_in(table, how)
     found, served, notes = jobs.columns, None, list(table.notes)
     if how.block_tokens and "hash_ids" not in found:
         raise InputError("--block-tokens needs token counts and block hashes; pass --column hash_ids=NAME")
     if how.served_by != "none" and (how.served_by or found.keys() & {"response", "server"}):
         if "input_tokens" in found:
             raise InputError("--served-by is for response times; to fit a language model's server, run calibrate")
-        served = _served(table, jobs, how)
+        served = served_work(table, jobs, how)
         notes.append(served.note)
     if jobs.spread:
         notes.append(f"The log's times come in steps of {in_words(jobs.step)}, so each is drawn at random in its step.")
     codes, types = _types(found["type"]) if "type" in found else (None, None)
     deadline: Any = _deadlines(found["deadline"]) if "deadline" in found and how.deadline is None else how.deadline
     origin: dict[str, Any] = {"columns": {role: column.name for role, column in found.items()}, "format": table.format}
-    origin |= {"units": {role: column.unit for role, column in found.items() if _per_second(column) != 1}}
+    origin |= {"units": {role: column.unit for role, column in found.items() if units_a_second(column) != 1}}
     requests, block_tokens = None, how.block_tokens or BLOCK_TOKENS
     if "input_tokens" in found:
         requests = Requests.of(found, jobs.timing, jobs.time_unit, how.date_format, block_tokens)
