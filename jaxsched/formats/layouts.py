@@ -32,7 +32,9 @@ LAYOUTS = {
     ),
     "OTLP": Layout({"start": "startTimeUnixNano", "end": "endTimeUnixNano", "response": "durationNano"}),
 }
+POOL_COLUMNS = ("backend", "upstream_cluster", "ServiceName")  # as HAProxy, Envoy and Traefik name a pool of servers
 LAYOUT_COLUMNS = {name for layout in LAYOUTS.values() for name in (*layout.roles.values(), *layout.marks)}
+LAYOUT_COLUMNS |= set(POOL_COLUMNS)
 
 
 def with_layout(table: Table) -> Table:

@@ -72,7 +72,7 @@ def with_nginx_roles(table: Table) -> Table:
     """nginx stamps a line when the request ends, to the millisecond if the log has $msec."""
     if table.column("request_time").missing().all():
         table = replace(table, notes=["No line has a request time; add $request_time to nginx's log_format."])
-    second = _first(table.column("time_local").text(), r":(?P<second>\d\d)(?: |$)")
+    second = _first(table.column("time_local").text(), r"\d\d:\d\d:(?P<second>\d\d)(?:[^:]|$)")
     precise = (table.column("msec").numbers() // 1 % 60 == replace(table.column("msec"), values=second).numbers()).all()
     # Of two unlabelled times, the request's includes the upstream's.
     first, other = (_first(table.column(name).text(), r"^(?P<time>[\d.]+)") for name in ("request_time", "second_time"))

@@ -16,7 +16,8 @@ from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.errors import InputError, counted
 from jaxsched.formats import arrivals
 from jaxsched.formats.job_rows import Jobs, Reading, jobs_in
-from jaxsched.formats.tables import Table
+from jaxsched.formats.layouts import POOL_COLUMNS
+from jaxsched.formats.tables import Table, listed
 from jaxsched.formats.times import in_words
 
 ENOUGH = 100  # requests, for a log with no queueing to tell what its servers can take
@@ -47,9 +48,9 @@ def _machine(service: Service, present: np.ndarray, held: np.ndarray) -> Group:
     """`present` counts the requests at the server as each one reached it. `held` marks those that the proxy queued."""
     limit = int(np.median(present[held])) if held.mean() > 0.01 else None  # the proxy's, on requests at a server
     if service.cores:
-        return Group(1, slots=service.cores, discipline="shared", max_jobs=limit or service.workers)
+        return Group(1, slots=min(service.cores, MAX_SLOTS), discipline="shared", max_jobs=limit or service.workers)
     if slots := service.workers or limit:
-        return Group(1, slots=slots, max_jobs=limit)
+        return Group(1, slots=min(slots, MAX_SLOTS), max_jobs=limit)
     usual = min(int(np.quantile(present, 0.95)), MAX_SLOTS)  # Rarer crowds may have slowed it unnoticed.
     return Group(1, slots=usual, discipline="shared" if usual < present.max() else "fifo")
 
@@ -108,10 +109,23 @@ def _recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray
     return Served(work, note, fleet, infer_balancer(visits, np.array([one.slots for one in machines])))
 
 
+def _check_one_pool(table: Table, server: str) -> None:
+    """One proxy may stand before several services, whose servers cannot take each other's requests."""
+    for pools in (table.column(index) for index in map(table.find, POOL_COLUMNS) if index in table.cells):
+        shares = pools.text()[~table.column(server).missing()].value_counts(normalize=True)
+        if len(table) >= ENOUGH and shares.iloc[0] < 0.99:
+            raise InputError(
+                f"{table.path} has requests for several services ({listed(shares.index)}); choose one with "
+                f"--where {pools.name}=NAME or, if any server may take any request, pass --column server={server}"
+            )
+
+
 def served_work(table: Table, jobs: Jobs, how: Reading) -> Served:
     """The work in the jobs' response times."""
     fleet, rows = how.served_by if isinstance(how.served_by, Fleet) else None, jobs.columns[jobs.timing].rows
-    if (named := jobs.columns.get("server")) and (whole := table.unfiltered):
+    if (named := jobs.columns.get("server")) and "server" not in how.columns:
+        _check_one_pool(table, named.name)
+    if named and (whole := table.unfiltered):
         # Requests that --where left out still occupied these servers.
         elsewhere = ~whole.column(named.name).text().isin(named.text().unique()).to_numpy(bool)
         jobs = jobs_in(whole.without(elsewhere, "at other servers"), how)

@@ -117,6 +117,15 @@ def test_rows_that_are_left_out_still_held_their_servers(read):
     np.testing.assert_allclose(read(text(log), where=["path=/a"]).length, log["work"][::2], atol=0.003)
 
 
+def test_the_services_behind_one_proxy_are_not_pooled(read):
+    log = served([Service(1)] * 4, jobs=800)
+    log["backend"] = np.where(log["server"] == "s9", "files", "shop")
+    with pytest.raises(js.InputError, match=r"several services \(shop, files\).*--where backend=NAME"):
+        read(text(log))
+    assert read(text(log), where=["backend=shop"]).served_by.machines == 3
+    assert read(text(log), "a.csv", {"server": "server"}).served_by.machines == 4
+
+
 def test_the_user_may_state_the_fleet(read):
     log = "arrival,response,server\n0,1,s10\n0,3,s10\n0,4,s9\n0,4,s9\n"
     assert read(log, served_by="2").length.tolist()[:2] == [1, 2]
