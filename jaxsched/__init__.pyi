@@ -40,10 +40,12 @@ from .formats.fleets import write_fleet as write_fleet
 from .formats.instances import read_instances as read_instances
 from .formats.traces import read_trace as read_trace
 from .learn.batch_network import train_drl as train_drl
+from .learn.custom import DispatchLearner as DispatchLearner
 from .learn.environments.batch import PureBatchEnv as PureBatchEnv
 from .learn.environments.dispatch import PureDispatchEnv as PureDispatchEnv
 from .learn.environments.gymnasium import DispatchEnv as DispatchEnv
 from .learn.environments.gymnasium import DispatchVectorEnv as DispatchVectorEnv
+from .learn.training import load_run as load_run
 from .selection.auto import load_selector as load_selector
 from .selection.auto import select_algorithms as select_algorithms
 from .selection.examples import Examples as Examples

@@ -126,7 +126,7 @@ def routers() -> Rows:
         for rate, inputs, outputs, shared in kinds
     ]
     search = {"epochs": 4, "generations": 4, "episode_jobs": 256}
-    training = jaxsched.train_dispatch("balancer", traffic, seeds=3, hyperparameters=search, room=512)
+    training = jaxsched.train_dispatch("balancer", traffic, seeds=3, hyperparameters=search)
     policies = [training, jaxsched.Policy(_prefill_times_batch, name="prefill x batch", tracks_jobs=True), *ROUTERS]
     rows = []
     for name, (columns, count) in TRACES.items():

@@ -1,85 +1,133 @@
-"""A trained policy, with its features and their scaling, as an ONNX file."""
+"""One decision of a policy, with its features and their scaling, as an ONNX file."""
 
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from jaxsched.api.policies import PolicyLike, load_policies
-from jaxsched.dispatch.policies.policy import Observation, Policy, machine_index
-from jaxsched.errors import InputError
-from jaxsched.learn.networks import Chooser
+from jaxsched.api.policies import PolicyLike, load_policies, load_trained
+from jaxsched.dispatch.model.checks import MAX_MACHINES, check_number
+from jaxsched.dispatch.policies.policy import Policy
+from jaxsched.errors import InputError, needs_extra
+from jaxsched.learn.standalone import ALWAYS, FIELDS, TOKENS, Standalone
 from jaxsched.runtime.files import replacing
 
-INPUTS = {
-    "backlog": "[machines] seconds until the machine has a free slot; 0 or less if it has one",
-    "execution": "[machines] seconds that this job would run there",
-    "match": "[machines] whether the machine's type suits this job best",
-    "slots": "[machines] jobs that the machine runs at once",
-    "length": "[] the job's seconds on a matching machine of speed 1",
-    "deadline": "[] seconds from now; infinity for none",
-    "gap": "[] seconds since the last job arrived",
-    "memory": "[numbers] zeros at first, then the last call's next_memory",
-    "machine_memory": "[rows, machines] zeros at first, then the last call's next_machine_memory",
-}
-OUTPUTS = {
-    "machine": "[] the choice, from 0",
-    "cost": "[machines] the choice has the lowest",
-    "next_memory": "[numbers]",
-    "next_machine_memory": "[rows, machines]",
-}
+CHECKED_DECISIONS, CHECKED_SIZES = 200, (3, 10)
+NEAR_TIES = 0.01  # the share of decisions in which other rounding may pick another machine
+OUTPUTS = {"machine": "the choice, from 0; -1 if no machine is usable", "cost": "the choice has the lowest usable one"}
 
 
-def _one_seed(policy: PolicyLike, index: int) -> Policy:
-    policies = load_policies(policy)
-    if not isinstance(policies[0].act, Chooser):
-        raise InputError(f"{policies[0].name} is not a trained network; export a run folder, or scorer")
-    if policies[0].tracks_jobs:
-        raise InputError(f"{policies[0].name} reads counts of jobs, which an ONNX file's inputs do not hold")
-    if not 0 <= index < len(policies):
-        raise InputError(f"--index must be from 0 to {len(policies) - 1}, for the policies of {policies[0].name}")
-    return policies[index]
-
-
-def export_onnx(policy: PolicyLike, path: str | Path, *, index: int = 0, overwrite: bool = False) -> Policy:
-    """Write one decision of a run's first policy, or the one at `index`, as ONNX; and return that policy.
-
-    The file's doc string lists its inputs and outputs. A scorer's file serves any number of machines.
-    An existing file at `path` is replaced only with `overwrite`.
-    """
+def _model(policy: Policy, machines: int | None, tokens: bool) -> Any:
     from jaxsched.formats.onnx_graph import to_model
 
-    chosen, path = _one_seed(policy, index), Path(path)
+    standalone = Standalone(policy, machines or jax.export.symbolic_shape("machines")[0], tokens)
+    inputs = standalone.input_shapes()
+    outputs: list[str] = []
+
+    def decide(*arrays: Any) -> list[Any]:
+        results = standalone.decide(dict(zip(inputs, arrays[:-1], strict=True)), arrays[-1])
+        outputs.extend(results)
+        return list(results.values())
+
+    traced = jax.make_jaxpr(decide)(*inputs.values(), jax.random.key(0))
+    kept = [name for name in inputs if name in ALWAYS or name not in FIELDS]
+    return to_model(traced, [*inputs, "key"], outputs, kept)
+
+
+def _model_or_cause(policy: Policy, machines: int | None, tokens: bool) -> Any:
+    from jaxsched.formats.onnx_graph import NoOnnxForm
+
+    try:
+        return _model(policy, machines, tokens)
+    except Exception as error:
+        if machines is None:
+            _model_or_cause(policy, CHECKED_SIZES[-1], tokens)  # raises any cause that a fixed size would not mend
+            raise InputError(f"{policy.name} cannot be written for any number of machines; pass --machines") from error
+        if not isinstance(error, NoOnnxForm):
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{policy.name} cannot be compiled: {type(error).__name__}: {cause}") from error
+        what = "draws random numbers" if str(error).startswith("random") else f"uses JAX's `{error}`"
+        raise InputError(f"{policy.name} {what}, for which there is no ONNX form here") from error
+
+
+def _reads_tokens(policy: Policy, machines: int | None) -> bool:
+    """Whether it does, which is refused if the policy also serves without them: the two files would differ."""
+    if not any(one.name in TOKENS for one in _model_or_cause(policy, machines, True).graph.input):
+        return False
+    try:
+        _model_or_cause(policy, machines, False)
+    except InputError:
+        return True
+    raise InputError(f"{policy.name} reads tokens on an LLM fleet and not on others; pass --tokens or --no-tokens")
+
+
+def _check(model: Any, policy: Policy, machines: int, tokens: bool) -> None:
+    """Refuse a file that, run by ONNX Runtime, does not decide as the policy does."""
+    with needs_extra("onnx"):
+        import onnxruntime
+
+    standalone = Standalone(policy, machines, tokens)
+    observations, decide = standalone.random_inputs(CHECKED_DECISIONS), jax.jit(standalone.decide)
+    memory = {name: np.zeros(x.shape, x.dtype) for name, x in standalone.input_shapes().items() if name not in FIELDS}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    names, key, differing = [one.name for one in session.get_outputs()], jax.random.key(0), 0
+    for row in range(CHECKED_DECISIONS):
+        inputs = {name: values[row, ...] for name, values in observations.items()} | memory
+        expected = jax.device_get(decide(inputs, key))
+        found = session.run(names, {one.name: inputs[one.name] for one in session.get_inputs()})
+        pairs = zip(found, map(expected.get, names), strict=True)
+        same = (np.allclose(*pair, rtol=1e-3, atol=1e-4, equal_nan=True) for pair in pairs)
+        differing += found[0] != expected["machine"] or not all(same)
+        memory = {name: expected[f"next_{name}"] for name in memory}
+    if differing > NEAR_TIES * CHECKED_DECISIONS:
+        raise InputError(
+            f"under ONNX Runtime, the file for {policy.name} differs from it in {differing} of {CHECKED_DECISIONS} "
+            "random decisions, so it was not written"
+        )
+
+
+def _doc_string(model: Any) -> str:
+    meanings = {name: field.meaning for name, field in FIELDS.items()} | OUTPUTS
+    inputs = [f"{x.name}: {meanings.get(x.name, f'zeros at first, then next_{x.name}')}" for x in model.graph.input]
+    outputs = [f"{x.name}: {meanings.get(x.name, 'for the next call')}" for x in model.graph.output]
+    return "\n".join(["Inputs", *inputs, "Outputs", *outputs])
+
+
+def export_onnx(
+    policy: PolicyLike,
+    path: str | Path,
+    *,
+    index: int = 0,
+    machines: int | None = None,
+    tokens: bool | None = None,
+    overwrite: bool = False,
+) -> Policy:
+    """Write one decision of a policy as ONNX, after checking it with ONNX Runtime; and return that policy.
+
+    Of a run it takes the first policy, or the one at `index`. The file's doc string lists its inputs and outputs. It
+    serves any number of machines if the policy does, unless `machines` fixes one. `tokens` says whether it is for an
+    LLM fleet, where neither the run nor the policy tells. An existing file is replaced only with `overwrite`.
+    """
+    run, path = load_trained(policy), Path(path)
+    policies = load_policies(run or policy)
+    if not 0 <= index < len(policies):
+        raise InputError(f"--index must be from 0 to {len(policies) - 1}, for the policies of {policies[0].name}")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists; name another file, or pass --overwrite")
-    chooser: Any = chosen.act
-    # However a policy names its memory, the file has one vector of its numbers and one table of its rows.
-    leaves, layout = jax.tree.flatten(chosen.init(chosen.params, 1))
-    ranks = [leaf.ndim for leaf in leaves]
-
-    def decide(backlog: Array, execution: Array, match: Array, slots: Array, *rest: Array) -> tuple[Array, ...]:
-        length, deadline, gap, *packed = rest
-        index, count = machine_index(slots), jnp.asarray(backlog.shape[0])
-        seen = Observation(length, deadline, count, gap, count, backlog, execution, match, index, slots, index)
-        memory = jax.tree.unflatten(
-            layout, [jax.lax.index_in_dim(packed[r], ranks[:i].count(r), keepdims=False) for i, r in enumerate(ranks)]
-        )
-        results = chooser.decide(chosen.params, *jax.tree.map(lambda leaf: leaf[..., None], (memory, seen)))
-        *kept, machine, cost = (leaf.squeeze(-1) for leaf in jax.tree.leaves(results))
-        by_rank = [[leaf for leaf in kept if leaf.ndim == rank] for rank in range(len(packed))]
-        return machine, cost, *(jnp.stack(new) if new else old for new, old in zip(by_rank, packed, strict=True))
-
-    each = jax.export.symbolic_shape("machines") if chosen.machines is None else (chosen.machines,)
-    shapes = [(each, np.float32), (each, np.float32), (each, bool), (each, np.int32), *[((), np.float32)] * 3]
-    shapes += [((ranks.count(0),), np.float32), ((ranks.count(1), *each), np.float32)] if ranks else []
-    traced = jax.make_jaxpr(decide)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    inputs, outputs = list(INPUTS)[: len(shapes)], list(OUTPUTS)[: len(traced.out_avals)]
-    model = to_model(traced, inputs, outputs, "backlog")
-    lines = [f"{name}: {(INPUTS | OUTPUTS)[name]}" for name in (*inputs, *outputs)]
-    model.doc_string = "\n".join(["Inputs", *lines[: len(inputs)], "Outputs", *lines[len(inputs) :]])
+    chosen = policies[index]
+    if machines is not None:
+        check_number("--machines", machines, chosen.machines or 1, chosen.machines or MAX_MACHINES, whole=True)
+    machines = machines or chosen.machines
+    tokens = getattr(run, "tokens", None) if tokens is None else tokens
+    with jax.enable_x64(False):
+        tokens = _reads_tokens(chosen, machines) if tokens is None else tokens
+        model = _model_or_cause(chosen, machines, tokens)
+        for size in [machines] if machines else CHECKED_SIZES:
+            _check(model, chosen, size, tokens)
+    model.doc_string = _doc_string(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
         scratch.write_bytes(model.SerializeToString())

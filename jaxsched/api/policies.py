@@ -12,6 +12,7 @@ from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation, Policy
 from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS, ROUTERS
 from jaxsched.errors import InputError
+from jaxsched.runtime.runs import SETTINGS
 
 POLICIES = (*FIXED, "scorer")
 # Each policy compiles the event engine anew, so a run that names none gets only these.
@@ -63,6 +64,18 @@ def defined_in(path: str, name: str) -> Any:
     return names.get(name)
 
 
+def own_code(text: str) -> Any:
+    """The network or learner that `FILE.py:NAME` names. A class is called with no arguments."""
+    path, _, name = text.rpartition(":")
+    found = defined_in(path or text, name)
+    if found is None:
+        raise InputError(f"{path} has nothing called {name!r}")
+    try:
+        return found() if isinstance(found, type) else found
+    except TypeError as error:
+        raise InputError(f"{name} needs arguments; in {path}, give a name to {name}(...), and pass that") from error
+
+
 def _from_file(path: str, name: str) -> Policy:
     found = defined_in(path, name)
     if not isinstance(found, Policy) and not callable(found):
@@ -72,14 +85,28 @@ def _from_file(path: str, name: str) -> Policy:
     return replace(found if isinstance(found, Policy) else _from_function(found), name=name)
 
 
+def load_trained(policy: PolicyLike) -> Trained | None:
+    """The run that this is, or that it names as `FOLDER` or, with the user's code, as `FOLDER@FILE.py:NAME`."""
+    if not isinstance(policy, str | Path):
+        return policy if isinstance(policy, Trained) else None
+    folder, _, code = str(policy).rpartition("@")
+    if not (folder and ".py:" in code and (Path(folder) / SETTINGS).is_file()):
+        folder, code = str(policy), ""
+    if policy in (*POLICIES, *ROUTERS) or not Path(folder).is_dir():
+        return None
+    from jaxsched.learn.training import load_run
+
+    return load_run(folder, own_code(code) if code else None)
+
+
 def load_policies(policy: PolicyLike) -> list[Policy]:
     """The policy that this stands for, or one for each grid point and seed of a run."""
     if isinstance(policy, Policy):
         return [policy]
-    if isinstance(policy, Trained):
-        if not policy.policies:
+    if run := load_trained(policy):
+        if not run.policies:
             raise InputError("every seed's loss turned NaN, so there is no policy; train with a lower learning_rate")
-        return policy.policies
+        return run.policies
     if callable(policy):
         return [_from_function(policy)]
     if isinstance(policy, str):
@@ -93,10 +120,6 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
         path, _, name = policy.rpartition(":")
         if path.endswith(".py"):
             return [_from_file(path, name)]
-    if Path(policy).is_dir():
-        from jaxsched.learn.training import load_run
-
-        return load_policies(load_run(policy))
     raise InputError(
         f"unknown policy {str(policy)!r}; choose from {', '.join([*POLICIES, *ROUTERS])}, a run folder, or FILE.py:NAME"
     )

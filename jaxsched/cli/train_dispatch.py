@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
+
 from jaxsched.cli.common import Json, Overwrite, Resume, Seed, note, progress, show
 from jaxsched.cli.device import on_device
 from jaxsched.cli.hosts import on_hosts
@@ -30,7 +32,7 @@ def _own_reward(text: str) -> Any:
 @with_workload_flags
 def train_dispatch(
     flags: WorkloadFlags,
-    agent: Annotated[str, option("What to train.", "dqn|dueling|airl|ppo|scorer|balancer")],
+    agent: Annotated[str, option("dqn, dueling, airl, ppo, scorer, balancer, or your own FILE.py:NAME.", "AGENT")],
     out: Annotated[Path, option("The run folder.", "DIR")],
     seeds: Annotated[int, option("Train this many seeds, from --seed on.", "N")] = 1,
     seed: Seed = 0,
@@ -42,7 +44,8 @@ def train_dispatch(
     director: Annotated[str, option("AIRL: the policy that its expert imitates. Default: suitable.", "P")] = "suitable",
     reward: Annotated[str | None, option("Your own reward: a function of one job.", "FILE.py:NAME")] = None,
     train_share: Annotated[float, option("Trace: the earlier share to train on. Default: 0.7.", "X")] = 0.7,
-    room: Annotated[int | None, option("Event engine: the most jobs that a training stream holds.", "N")] = None,
+    network: Annotated[str | None, option("Your own Flax network for the agent.", "FILE.py:NAME")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write the log for TensorBoard too.")] = False,
     streams: Streams = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
@@ -55,6 +58,7 @@ def train_dispatch(
         name: list(map(parse_value, text.split(","))) for name, text in pairs("--grid", grid or [], "NAME=A,B").items()
     }
     from jaxsched.api.compare import compare
+    from jaxsched.api.policies import own_code
     from jaxsched.api.setting import run_config
     from jaxsched.api.train import configure_run, trained
     from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS
@@ -65,6 +69,7 @@ def train_dispatch(
     from jaxsched.report.summary import best_first
     from jaxsched.runtime.files import refuse_inputs
 
+    learner = own_code(agent) if ".py:" in agent else agent
     source, fleet = flags.setting()
     unseen = source
     run_config(source, streams)  # a bad --streams is refused before the training, not after it
@@ -75,14 +80,17 @@ def train_dispatch(
             raise InputError(f"--train-share {train_share:g} must leave some of the {source.jobs:,} jobs on each side")
         note(f"Training on the first {cut:,} jobs, and scoring on the last {source.jobs - cut:,}.")
         source, unseen = source.part(0, cut), source.part(cut, source.jobs)
-    elif flags.jobs is not None and hasattr(configure(agent, preset, {}), "epoch_steps"):
+    elif flags.jobs is not None and hasattr(configure(learner, preset, {}), "epoch_steps"):
         changes = {"epoch_steps": flags.jobs} | changes
-    settings = [Setting(source, fleet, flags.estimate_error, _own_reward(reward) if reward else None, room)]
-    config = configure_run(agent, settings, seeds, seed, preset, changes, points)
+    settings = [Setting(source, fleet, flags.estimate_error, _own_reward(reward) if reward else None)]
+    config = configure_run(
+        learner, settings, seeds, seed, preset, changes, points, own_code(network) if network else None
+    )
     same: dict[str, Any] = {"streams": streams, "seed": seed, "estimate_error": flags.estimate_error}
     with ExitStack() as locks:
         with progress("Training") as report:
-            run = trained(config, settings, director, out, report, resume=resume, overwrite=overwrite)
+            options: dict[str, Any] = {"tensorboard": tensorboard, "resume": resume, "overwrite": overwrite}
+            run = trained(config, settings, director, out, report, held_out=unseen, **options)
             training = locks.enter_context(run)
         with progress("Scoring") as report:
             same |= {"progress": report, "breakdown": False}
@@ -95,4 +103,5 @@ def train_dispatch(
             result = compare([training, *rivals], unseen, fleet, **same)
         write_csv(out / "comparison.csv", result.table())
     show(result, json)
-    note(f"Wrote {out}; use it with: jaxsched compare --policy {out}")
+    code = network or (agent if learner is not agent else None)
+    note(f"Wrote {out}; use it with: jaxsched compare --policy {out}{f'@{code}' if code else ''}")

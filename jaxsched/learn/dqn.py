@@ -1,253 +1,223 @@
 """DQN, Dueling-DQN and AIRL on the dispatch model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import struct
 from jaxtyping import Array
 
-from jaxsched.dispatch.conformance import check_policy
-from jaxsched.dispatch.engines.engine import Engine
-from jaxsched.dispatch.machines import Machines, fleet_arrays
-from jaxsched.dispatch.policies.policy import Act, Batched, Observation, Policy, act_on_streams, start_memory
+from jaxsched.dispatch.engine.conformance import check_policy
+from jaxsched.dispatch.policies.policy import Observation, Policy
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.errors import InputError
 from jaxsched.learn import qlearning, replay
 from jaxsched.learn.agent import Agent, Member
-from jaxsched.learn.decisions import decisions_for
+from jaxsched.learn.demonstrations import Demonstrations, demonstrate
 from jaxsched.learn.dqn_settings import PAPER, TRACED, QLearning
-from jaxsched.learn.episodes import Setting, episodes, only_setting, time_unit, training_streams
-from jaxsched.learn.learner import Cohort, Learner, Metrics, static, take
-from jaxsched.learn.networks import Network, encode, greedy, input_size
-from jaxsched.learn.qlearning import Imitation, State, Trainable
-from jaxsched.learn.rewards import Reward, earning
+from jaxsched.learn.episodes import Setting, from_table, job_table, only_setting, training_streams
+from jaxsched.learn.features import ENCODINGS, encode, encoded_size
+from jaxsched.learn.learner import Cohort, Metrics, stack, static, take
+from jaxsched.learn.networks import Chooser, count_weights, first_weights, rate, vector_policy
+from jaxsched.learn.qlearning import Imitation, QNetwork, State, TableQNetwork, Trainable
+from jaxsched.learn.simulator import Episode, Simulator, Sums
+from jaxsched.learn.trainer import Trainer
 from jaxsched.runtime import draws
-from jaxsched.runtime.control import scan_small_arrays
-from jaxsched.runtime.native import SMALL_MATRICES, call_native
+from jaxsched.runtime.kernels.call import kernel
 
-DEMONSTRATIONS, DEMONSTRATION_STREAMS, CLONING_RATE = 500, 16, 0.005
-DEMONSTRATION_NUMBERS = -1 - np.arange(DEMONSTRATION_STREAMS)
-STREAMS_PER_CORE = 6  # a core makes about this many steps while an accelerator launches the kernels of one
+CLONING_RATE = 0.005
+STREAMS_PER_CORE = 6  # up to about this many streams for each core, a CPU is taken to be faster than an accelerator
 MAX_BYTES = 2**33  # of all the members' states
-
-
-class Director(struct.PyTreeNode):
-    """The policy that the expert learns to imitate."""
-
-    params: Any
-    memory: Any
-    engine: Engine = static()
-    act: Act = static()
-    batched: bool = static()
+KERNEL_PRODUCTS = 2**17  # weights x batch, up to which an update is faster in a kernel than by XLA's matrix products
 
 
 class Epoch(NamedTuple):
+    """One member's inputs."""
+
     seed: Any
     jobs: Job  # [steps + 1, streams]: the last is only bootstrapped from
     hyperparameters: dict[str, Any]  # the `TRACED` ones
 
 
-class StepInputs(NamedTuple):
-    """All that is known of a step before the epoch begins."""
+class Waiting(NamedTuple):
+    """A stream that waits for a decision, and what the network is shown of it."""
 
-    number: Array
-    job: Job
-    next_job: Job
-    explores: Array  # [streams]
-    die: Array  # [streams] random bits, which pick the machine then
-    replay_rows: Array
-    rate_share: Array
+    episode: Episode
+    inputs: Array
+    usable: Array
 
 
-def _choice(values: Array, usable: Array | None, now: StepInputs) -> Array:
-    """The usable machine with the highest of the `values` [streams, machines], or one at random."""
-    if usable is None:
-        return jnp.where(now.explores, draws.below(now.die, values.shape[1]), values.argmax(axis=-1))
-    place = draws.below(now.die, usable.sum(axis=1))
-    at_random = (usable.cumsum(axis=1) <= place[:, None]).sum(axis=1)
-    return jnp.where(now.explores, at_random, jnp.where(usable, values, -jnp.inf).argmax(axis=-1))
+def epsilon_greedy(values: Array, usable: Array, explores: Array, random_bits: Array) -> Array:
+    """The usable machine with the highest of the `values` or, if it `explores`, a usable one at random."""
+    at_random = (usable.cumsum() <= draws.below(random_bits, usable.sum())).sum()
+    return jnp.where(explores, at_random, jnp.where(usable, values, -jnp.inf).argmax()).astype(jnp.int32)
 
 
-class DeepQ(Learner):
-    """An update is one epoch of Algorithm 2. It starts from idle machines, so the state holds no queues."""
-
-    compiler_options = SMALL_MATRICES
+class DeepQ(Trainer):
+    """A step of AIRL's Algorithm 2: each stream places a job, and the network makes one update."""
 
     config: QLearning = static()  # with the `TRACED` fields blank
-    network: Network = static()
-    engine: Engine = static()
-    earns: str | Reward = static()
-    fleet: Machines
+    network: nn.Module = static()
+    in_kernel: bool = static()  # whether whole steps run in a kernel, with a member in each lane or thread
+    simulator: Simulator
     unit: Any  # seconds of a typical job
-    director: Director | None
-    masked: int = static()  # the number of machines if some may be unusable, and else 0
 
-    def _encode(self, observation: Observation) -> Array:
-        return encode(self.config.inputs, observation, self.unit)
+    @property
+    def epoch_steps(self) -> int:
+        return self.config.epoch_steps
 
-    def init(self, start: tuple[Array, Job | None]) -> State:
-        (seed, jobs), config = start, self.config
-        features, key = input_size(config.inputs, self.network.machines), jax.random.key(seed)
-        state = qlearning.init(
-            self.network, features, config.replay * config.streams, jobs is not None, key, self.masked
-        )
-        if self.director is None or state.expert is None or jobs is None:
+    @property
+    def masked(self) -> int:
+        """The number of machines if some may be unusable, and else 0."""
+        return self.simulator.fleet.width if self.simulator.looks_ahead else 0
+
+    def grown(self) -> Self:
+        return self.replace(simulator=self.simulator.grown())  # type: ignore[no-any-return]
+
+    def over_members(self, function: Callable[..., Any], shared: Any, *members: Any) -> Any:
+        if not self.in_kernel:
+            return super().over_members(function, shared, *members)
+        return kernel(function, (None, *[0] * len(members)))(shared, *members)
+
+    def _over_streams(self, function: Callable[..., Any], *streams: Any) -> Any:
+        """`function(stream, ...)` for each of a member's streams."""
+        if self.in_kernel:
+            return take(function(0, *take(streams, 0)), None)
+        numbers = jnp.arange(self.config.streams, dtype=jnp.int32)
+        return (kernel if self.simulator.looks_ahead else jax.vmap)(function)(numbers, *streams)
+
+    def init(self, start: tuple[Array, Demonstrations | None]) -> State:
+        (seed, shown), config = start, self.config
+        features, key = encoded_size(config.inputs, self.simulator.fleet.width), jax.random.key(seed)
+        transitions = config.replay * config.streams
+        state = qlearning.init(self.network, features, transitions, shown is not None, key, self.masked)
+        if shown is None or state.expert is None:
             return state
-        expert = self._pretrain(self.director, state.expert, seed, jobs, jax.random.fold_in(key, 1))
-        return state._replace(expert=expert)
+        return state._replace(
+            expert=self._pretrain(state.expert, shown, jax.random.split(jax.random.fold_in(key, 1))[1])
+        )
 
-    def _pretrain(self, director: Director, expert: Trainable, seed: Array, jobs: Job, key: Array) -> Trainable:
-        """Algorithm 1: record the directing policy, then fit the expert to its choices."""
-        (acting_key, batch_key), act = jax.random.split(key), act_on_streams(director.act, director.batched)
-        decisions = decisions_for(director.engine, self.fleet, None, jobs)
+    def _pretrain(self, expert: Trainable, shown: Demonstrations, key: Array) -> Trainable:
+        """Algorithm 1: fit the expert to the directing policy's choices."""
 
-        def demonstrate(carry: tuple[Any, Any], row: tuple[Job, Array]) -> Any:
-            (queues, memory), (job, keys) = carry, row
+        def step(expert: Trainable, rows: Array) -> tuple[Trainable, None]:
+            return qlearning.clone(self.network, expert, shown.inputs[rows], shown.machines[rows], CLONING_RATE), None
 
-            def choose(observation: Observation) -> Any:
-                later, machine = act(director.params, memory, observation, keys)
-                return (later, self._encode(observation), machine.astype(jnp.int32)), machine
-
-            queues, (later, *shown), _, _ = decisions.decide(queues, job, choose)
-            return (queues, later), shown
-
-        def fit(weights: Any, inputs: Array, machines: Array, batches: Array) -> Any:
-            def step(expert: Trainable, rows: Array) -> tuple[Trainable, None]:
-                return qlearning.clone(self.network, expert, inputs[rows], machines[rows], CLONING_RATE), None
-
-            return scan_small_arrays(step, Trainable(weights, qlearning.ADAM.init(weights)), batches)[0].weights
-
-        empty = decisions.idle(DEMONSTRATION_STREAMS, seed, training_streams(DEMONSTRATION_NUMBERS))
-        idle = decisions.resumed(empty), director.memory
-        _, shown = jax.lax.scan(demonstrate, idle, (jobs, jax.random.split(acting_key, jobs.gap.shape)))
-        inputs, machines = (jax.lax.collapse(array, 0, 2) for array in shown)
         shape = self.config.pretraining_steps, self.config.batch
-        batches = jax.random.randint(batch_key, shape, 0, len(machines), jnp.int32)
+        batches = jax.random.randint(key, shape, 0, len(shown.machines), jnp.int32)
         # The adversarial update starts with a fresh optimizer: cloning's momentum points the other way.
-        return expert._replace(weights=fit(expert.weights, inputs, machines, batches))
+        return expert._replace(weights=jax.lax.scan(step, expert, batches)[0].weights)
 
-    def _step_inputs(self, epoch: Array, batch: Epoch) -> StepInputs:
+    def _waiting(self, episode: Episode) -> Waiting:
+        seen = self.simulator.observe(episode)
+        return Waiting(episode, encode(self.config.inputs, seen, self.unit), seen.usable)
+
+    def begin(self, epoch: Array, batch: Epoch) -> Waiting:
+        def start(stream: Array) -> Waiting:
+            outages = training_streams(epoch * self.config.streams + stream)
+            return self._waiting(self.simulator.start(partial(from_table, batch.jobs, stream), batch.seed, outages))
+
+        return kernel(start)(jnp.arange(self.config.streams, dtype=jnp.int32))  # type: ignore[no-any-return]
+
+    def step(
+        self, state: State, episodes: Waiting, number: Array, batch: Epoch
+    ) -> tuple[State, Waiting, Sums, Metrics]:
         config, hyper = self.config, batch.hyperparameters
-        steps = epoch * config.epoch_steps + jnp.arange(config.epoch_steps, dtype=jnp.int32)
 
-        def bits(purpose: str, count: int) -> draws.Words:
-            return draws.threefry(draws.purpose_key(batch.seed, purpose), steps[:, None], jnp.arange(count)[None])
+        def bits(purpose: str, index: Any) -> draws.Words:
+            return draws.threefry(draws.purpose_key(batch.seed, purpose), number, index)
 
         def linear(first: Any, last: Any) -> Array:
-            return jnp.float32(optax.linear_schedule(first, last, config.epochs * config.epoch_steps)(steps))
+            return jnp.float32(optax.linear_schedule(first, last, config.epochs * config.epoch_steps)(number))
 
-        coin, die = bits("explore", config.streams)
-        explores = draws.uniform(coin) > linear(hyper["greedy"], hyper["final_greedy"])[:, None]
-        stored = jnp.minimum(steps + 1, config.replay) * config.streams
-        return StepInputs(
-            steps,
-            take(batch.jobs, slice(-1)),
-            take(batch.jobs, slice(1, None)),
-            explores,
-            die,
-            draws.below(bits("replay", config.batch)[0], stored[:, None]),
-            # Before learning starts the rates are 0, which is cheaper than a branch.
-            jnp.where(steps >= config.learning_starts, linear(1, hyper["final_rate_share"]), 0),
-        )
+        def act(stream: Array, before: Waiting, values: Array) -> tuple[Waiting, replay.Transitions, Sums]:
+            coin, die = bits("explore", stream)
+            explores = draws.uniform(coin) > linear(hyper["greedy"], hyper["final_greedy"])
+            machine = epsilon_greedy(values, before.usable, explores, die)
+            episode, gain, ended = self.simulator.step(before.episode, machine, partial(from_table, batch.jobs, stream))
+            after = self._waiting(episode)
+            next_usable = after.usable if self.masked else None
+            return after, replay.Transitions(before.inputs, after.inputs, machine, gain, next_usable), ended
 
-    def _epoch(self, state: State, epoch: Array, batch: Epoch) -> tuple[State, Metrics]:
-        config, hyper = self.config, batch.hyperparameters
-        decisions = decisions_for(self.engine, self.fleet, earning(self.earns), batch.jobs)
+        values = qlearning.values(self.network, state.agent.weights, episodes.inputs)
+        episodes, new, ended = self._over_streams(act, episodes, values)
+        state = state._replace(replay=replay.add(state.replay, number % config.replay * config.streams, new))
 
-        def shown(queues: Any, job: Job) -> tuple[Array, Array | None]:
-            seen = decisions.observe(queues, job)
-            return self._encode(seen), (seen.slots > 0).T if self.masked else None
-
-        def step(carry: tuple[State, Any, tuple[Array, Array | None]], now: StepInputs) -> Any:
-            state, queues, (inputs, usable) = carry
-            machine = _choice(self.network.values(state.agent.weights, inputs), usable, now)
-            queues, _, gain, fates = decisions.decide(queues, now.job, lambda _: (None, machine))
-            next_inputs, next_usable = shown(queues, now.next_job)
-            new = replay.Transitions(inputs, next_inputs, machine, gain, next_usable)
-            state = state._replace(replay=replay.add(state.replay, now.number % config.replay * config.streams, new))
-
-            rate, expert_rate = now.rate_share * hyper["learning_rate"], now.rate_share * hyper["adversarial_rate"]
-            imitation = Imitation(hyper["imitation"], epoch >= config.adversarial_epoch, expert_rate)
-            sample = replay.sample(state.replay, now.replay_rows, self.masked)
-            state, loss = qlearning.learn(self.network, state, sample, rate, hyper["discount"], imitation)
-            target = optax.tree.where(now.number % config.target_interval == 0, state.agent.weights, state.target)
-            return (state._replace(target=target), queues, (next_inputs, next_usable)), (fates, loss)
-
-        streams = training_streams(epoch * config.streams + jnp.arange(config.streams))
-        idle = decisions.resumed(decisions.idle(config.streams, batch.seed, streams))
-        first = state, idle, shown(idle, take(batch.jobs, 0))
-        (state, queues, _), (fates, losses) = scan_small_arrays(step, first, self._step_inputs(epoch, batch))
-        return state, decisions.figures(queues, fates, batch.jobs.deadline[:-1]) | {"loss": losses.mean()}
-
-    def update(self, state: State, step: Array, batch: Epoch) -> tuple[State, Metrics]:
-        return call_native(DeepQ._epoch, self.replace(director=None), state, step, batch)
+        stored = jnp.minimum(number + 1, config.replay) * config.streams
+        rows = draws.below(bits("replay", jnp.arange(config.batch))[0], stored)
+        share = jnp.where(number >= config.learning_starts, linear(1, hyper["final_rate_share"]), 0)
+        adversarial = number // config.epoch_steps >= config.adversarial_epoch
+        imitation = Imitation(hyper["imitation"], adversarial, share * hyper["adversarial_rate"])
+        sample, step_size = replay.sample(state.replay, rows, self.masked), share * hyper["learning_rate"]
+        state, losses = qlearning.learn(self.network, state, sample, step_size, hyper["discount"], imitation)
+        target = optax.tree.where(number % config.target_interval == 0, state.agent.weights, state.target)
+        return state._replace(target=target), episodes, ended.total(), losses
 
     def weights(self, state: State) -> Any:
         return {"network": state.agent.weights, "unit": self.unit}
 
 
-def _director(policy: Policy, setting: Setting, tracks_jobs: bool) -> Director:
-    check_policy(policy, setting.fleet)
-    memory = start_memory(policy, setting.fleet.machines, DEMONSTRATION_STREAMS)
-    engine = setting.engine(
-        DEMONSTRATIONS, replace(policy, real_balancer=False), tracks_jobs
-    )  # the expert sees backlogs
-    return Director(policy.params, memory, engine, policy.act, isinstance(policy, Batched))
+def _decide(
+    network: nn.Module, encoding: str, params: Any, memory: None, seen: Observation
+) -> tuple[Any, Array, Array]:
+    cost = -rate(network, params["network"], encode(encoding, seen, params["unit"]))[0]
+    return None, seen.lowest(cost), cost
 
 
-def _cohorts(
-    dueling: bool, imitates: bool, members: Sequence[Member], settings: Sequence[Setting], director: Policy
-) -> list[Cohort]:
-    config, setting = replace(members[0].config, **dict.fromkeys(TRACED, 0.0)), only_setting(settings)
-    machines = setting.fleet.machines
-    features, counts = input_size(config.inputs, machines), config.inputs == "balancer"
-    # The replay buffer, and three networks of which two have Adam's moments.
-    state_bytes = 4 * (config.replay * config.streams * (2 * features + 2) + 7 * config.hidden * (features + machines))
-    if (size := len(members) * state_bytes) > MAX_BYTES:
-        raise InputError(f"this run would hold {size / 2**30:,.0f} GB, over the limit of 8; lower --seeds or replay")
-    seeds = np.array([member.seed for member in members], np.uint32)
-    hyper = {name: np.array([getattr(member.config, name) for member in members], np.float32) for name in TRACED}
+def agent(own: nn.Module | None, dueling: bool, imitates: bool) -> Agent:
+    def network_for(config: QLearning, machines: int) -> nn.Module:
+        if own is None:
+            return QNetwork(machines, config.hidden, dueling)
+        return TableQNetwork(own, config.inputs, machines, dueling)
 
-    def starts(rows: range) -> tuple[np.ndarray, Job | None]:
-        return seeds[rows], episodes(setting, seeds[rows], DEMONSTRATION_NUMBERS, DEMONSTRATIONS) if imitates else None
-
-    def batches(rows: range, epochs: range) -> Epoch:
-        streams = epochs.start * config.streams + np.arange(config.streams)
-        jobs = episodes(setting, seeds[rows], streams, config.epoch_steps + 1)
-        return take(Epoch(seeds[rows], jobs, take(hyper, rows)), np.s_[:, None])
-
-    learner = DeepQ(
-        config,
-        Network(machines, config.hidden, dueling),
-        setting.engine(config.epoch_steps + 1, tracks_jobs=counts),
-        setting.reward or config.reward,
-        fleet_arrays(setting.fleet, setting.source.types),
-        time_unit(setting),
-        _director(director, setting, counts) if imitates else None,
-        machines if setting.fleet.needs_events else 0,
-    )
-    member_bytes = 4 * state_bytes + 8 * config.epoch_steps * (config.batch + 16 * config.streams)
-    per_core = STREAMS_PER_CORE / config.streams
-    return [Cohort(learner, len(members), config.epochs, 1, starts, batches, None, member_bytes, per_core)]
-
-
-def agent(dueling: bool, imitates: bool) -> Agent:
     def weight_shapes(config: QLearning, machines: int) -> Any:
-        network, inputs = Network(machines, config.hidden, dueling), np.zeros((1, input_size(config.inputs, machines)))
-        return {"network": jax.eval_shape(network.init, jax.random.key(0), inputs)["params"], "unit": np.float32(0)}
+        network, features = network_for(config, machines), encoded_size(config.inputs, machines)
+        weights = jax.eval_shape(lambda: first_weights(network, jax.random.key(0), features))
+        return {"network": weights, "unit": np.float32(0)}
 
     def policy(config: QLearning, machines: int, weights: Any) -> Policy:
-        act = greedy(Network(machines, config.hidden, dueling), config.inputs)
-        if config.inputs == "balancer":
-            view: dict[str, Any] = {"tracks_jobs": True, "counts_only": True, "real_balancer": True}
-            return Batched(act, params=weights, sees="counts, weights, any LLM metrics", machines=machines, **view)
-        return Batched(act, params=weights, sees="backlogs, lengths, deadlines", machines=machines)
+        act = Chooser(_decide, (network_for(config, machines), config.inputs))
+        return vector_policy(act, weights, config.inputs, machines)
+
+    def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
+        config, setting = replace(members[0].config, **dict.fromkeys(TRACED, 0.0)), only_setting(settings)
+        machines, unit = setting.fleet.machines, setting.time_unit()
+        weights = count_weights(weight_shapes(config, machines))
+        # The replay buffer, and three networks of which two have Adam's moments.
+        state_bytes = 4 * (
+            config.replay * config.streams * (2 * encoded_size(config.inputs, machines) + 2) + 7 * weights
+        )
+        if (size := len(members) * state_bytes) > MAX_BYTES:
+            raise InputError(
+                f"this run would hold {size / 2**30:,.0f} GB, over the limit of 8; lower --seeds or replay"
+            )
+        if imitates:
+            check_policy(director, setting.fleet, setting.source)
+        seeds = np.array([member.seed for member in members], np.uint32)
+        hyper = {name: np.array([getattr(member.config, name) for member in members], np.float32) for name in TRACED}
+
+        def starts(rows: range) -> tuple[np.ndarray, Demonstrations | None]:
+            shown = (demonstrate(setting, director, config.inputs, seed) for seed in seeds[rows])
+            return seeds[rows], stack(list(shown)) if imitates else None
+
+        def batches(rows: range, epochs: range) -> Epoch:
+            streams = epochs.start * config.streams + np.arange(config.streams)
+            jobs = stack([job_table(setting, seed, streams, config.epoch_steps + 1) for seed in seeds[rows]])
+            return jax.device_put(Epoch(seeds[rows], jobs, take(hyper, rows)))  # type: ignore[no-any-return]
+
+        in_kernel = config.streams == 1 and own is None and weights * config.batch <= KERNEL_PRODUCTS
+        simulator = setting.simulator(setting.reward or config.reward, tracks_jobs=config.inputs == "balancer")
+        learner = DeepQ(config, network_for(config, machines), in_kernel, simulator, unit)
+        cohort = Cohort(learner, len(members), config.epochs, 1, starts, batches)
+        member_bytes = 4 * state_bytes + 128 * config.epoch_steps * config.streams
+        return [cohort._replace(member_bytes=member_bytes, members_per_core=STREAMS_PER_CORE / config.streams)]
 
     presets = {"default": QLearning(), "paper": PAPER if dueling else replace(PAPER, discount=0.9)}
-    return Agent(presets, TRACED, partial(_cohorts, dueling, imitates), weight_shapes, policy, directed=imitates)
+    return Agent(
+        presets, TRACED, cohorts, weight_shapes, policy, lambda config: len(ENCODINGS[config.inputs]), dueling, imitates
+    )

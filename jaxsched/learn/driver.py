@@ -1,8 +1,8 @@
 """The one training loop. It scans a learner's updates a chunk at a time, logs, saves and resumes.
 
 Members are divided among the processes of a run, and within a process into blocks, whose states stay on the device
-from the first chunk to the last. An accelerator maps over a wide block. A core is fastest on one member at a time,
-which also makes a member's result independent of the others.
+from the first chunk to the last. An accelerator maps over a wide block, and a core takes one member at a time unless
+the cohort says otherwise.
 """
 
 import time
@@ -15,17 +15,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsched.learn.checkpoints import Checkpoint, load_checkpoint
-from jaxsched.learn.learner import Cohort, Learner, Metrics, stack, take
+from jaxsched.learn.checkpoints import Checkpoint, History, load_checkpoint
+from jaxsched.learn.learner import Cohort, Learner, map_members, take
 from jaxsched.runtime import devices, hosts
-from jaxsched.runtime.control import compiled
-from jaxsched.runtime.native import in_cpu_form
 from jaxsched.runtime.runs import save_tree
 
 Progress = Callable[[int, int], None]
 
-QUICK_SAVE = 0.1  # seconds. A checkpoint that takes longer is not written after every chunk,
-SAVING_SHARE = 0.05  # but only often enough to take this share of the time.
+QUICK_SAVE = 0.1  # seconds, up to which a checkpoint is written after every chunk
+SAVING_SHARE = 0.05  # of the run's time, which slower checkpoints are spaced to take
 
 
 class Learned(NamedTuple):
@@ -43,50 +41,21 @@ class Block(NamedTuple):
     logged: Any = None  # of the last chunk
 
 
-def _each_member(function: Callable[..., Any], *arguments: Any) -> Any:
-    if len(jax.tree.leaves(arguments)[0]) > 1:
-        return jax.vmap(function)(*arguments)
-    return jax.tree.map(lambda leaf: leaf[None], function(*take(arguments, 0)))
-
-
-def start(learner: Learner, starts: Any) -> Any:
-    """The first state of each member."""
-    return _each_member(learner.init, starts)
-
-
-def _python_scan(function: Callable[[Any, Any], Any], state: Any, inputs: Any) -> Any:
-    outputs = []
-    for index in range(len(inputs[0])):
-        state, output = function(state, take(inputs, index))
-        outputs.append(output)
-    return state, stack(outputs)
-
-
-def run_chunk(learner: Learner, states: Any, steps: Any, batches: Any, scan: Any = jax.lax.scan) -> Any:
-    """The updates `steps` of each member, and what they log. `steps` stays outside the members' axis."""
-
-    def run(state: Any, batches: Any) -> tuple[Any, Metrics]:
-        state = learner.with_scratch(state, take(batches, 0))
-        state, metrics = scan(lambda state, inputs: learner.update(state, *inputs), state, (steps, batches))
-        logged = {name: values.mean() if values.ndim == 1 else values for name, values in metrics.items()}
-        return learner.without_scratch(state), logged
-
-    return _each_member(run, states, batches)
+@jax.jit
+def _first_states(learner: Learner, starts: Any) -> Any:
+    return map_members(learner.init, starts)
 
 
 def _started(block: Block) -> Block:
-    learner = block.cohort.learner
-    return block._replace(states=compiled(start, **learner.compiler_options)(learner, block.cohort.starts(block.rows)))
+    return block._replace(states=_first_states(block.cohort.learner, block.cohort.starts(block.rows)))
 
 
 def _advanced(chunk: int, block: Block) -> Block:
     cohort, learner = block.cohort, block.cohort.learner
     steps = range(cohort.updates)[chunk * cohort.chunk : (chunk + 1) * cohort.chunk]
-    threaded = learner.uses_threads and in_cpu_form()
-    run = partial(run_chunk, scan=_python_scan) if threaded else compiled(run_chunk, **learner.compiler_options)
-    states, logged = run(learner, block.states, np.array(steps, np.int32), cohort.batches(block.rows, steps))
+    states, logged = cohort.run(learner, block.states, np.array(steps, np.int32), cohort.batches(block.rows, steps))
     if cohort.evaluate:
-        figures = cohort.evaluate(jax.vmap(learner.weights)(states), steps)
+        figures = cohort.evaluate(learner.all_weights(states), steps)
         logged |= {name: np.broadcast_to(value, len(block.rows)) for name, value in figures.items()}
     return block._replace(states=states, logged=logged)
 
@@ -95,16 +64,15 @@ def _own_blocks(cohorts: Sequence[Cohort], own: range) -> Iterator[Block]:
     first = 0
     for cohort in cohorts:
         rows = range(max(own.start - first, 0), min(own.stop - first, cohort.members))
-        size = 1
-        if not in_cpu_form():
-            size = max(min(-(-len(rows) // devices.workers()), devices.most_that_fit(cohort.member_bytes)), 1)
+        most = cohort.members_at_once if devices.on_cpu() else devices.most_that_fit(cohort.member_bytes)
+        size = max(min(-(-len(rows) // devices.workers()), most), 1)
         on_device = cohort._replace(learner=jax.device_put(cohort.learner))
         yield from (Block(on_device, first, part) for part in devices.cut(rows, size))
         first += cohort.members
 
 
 def _map(work: Callable[[Block], Block], blocks: Sequence[Block]) -> list[Block]:
-    """`work` on every block. One that exhausts its device's memory is split, and stays so."""
+    """`work` on every block. One that exhausts its device's memory is split for the rest of the run."""
 
     def on_rows(block: Block, rows: range) -> Block:
         within = slice(rows.start - block.rows.start, rows.stop - block.rows.start)
@@ -120,10 +88,16 @@ def _gathered(parts: Sequence[Any], like: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(parts[0] if parts else like()), joined)
 
 
-def train(cohorts: Sequence[Cohort], checkpoint: Path | None = None, progress: Progress | None = None) -> Learned:
+def train(
+    cohorts: Sequence[Cohort],
+    checkpoint: Path | None = None,
+    progress: Progress | None = None,
+    on_chunk: Callable[[History, int], None] | None = None,
+) -> Learned:
     """Train every member, going on from `checkpoint` if its file exists. `progress(done, total)` counts chunks.
 
-    The cohorts have states of the same shapes and the same number of chunks. Their members are numbered in order.
+    `on_chunk(history, done)` is given what has been logged so far. The cohorts have states of the same shapes and the
+    same number of chunks. Their members are numbered in order.
     """
     model, members = cohorts[0], sum(cohort.members for cohort in cohorts)
     chunks, own = -(-model.updates // model.chunk), hosts.share(members)
@@ -157,7 +131,9 @@ def train(cohorts: Sequence[Cohort], checkpoint: Path | None = None, progress: P
                 save_tree(checkpoint, Checkpoint(states, history, chunk + 1))
                 seconds = time.monotonic() - began
                 next_save = began + (seconds / SAVING_SHARE if seconds > QUICK_SAVE else 0)
+            if on_chunk:
+                on_chunk(history, chunk + 1)
             if progress:
                 progress(chunk + 1, chunks)
-        weights = [jax.vmap(block.cohort.learner.weights)(block.states) for block in blocks]
+        weights = [block.cohort.learner.all_weights(block.states) for block in blocks]
     return Learned(_gathered(weights, lambda: jax.eval_shape(model.learner.weights, one_state())), history)

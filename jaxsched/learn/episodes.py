@@ -1,56 +1,65 @@
-"""The jobs that learners train on. None of them is in a stream that `compare` scores."""
+"""What a learner trains on: a fleet, and jobs that are in no stream that `compare` scores."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxsched.dispatch.engines.choice import engine_for, most_held
-from jaxsched.dispatch.engines.engine import COMPLETED, Outcome
-from jaxsched.dispatch.machines import fleet_arrays, per_machine
-from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, MAX_STREAMS, check_number
+from jaxsched.dispatch.engine.arrays import fleet_arrays
+from jaxsched.dispatch.engine.choice import engine_for
+from jaxsched.dispatch.model.checks import MAX_STREAMS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
-from jaxsched.dispatch.policies.policy import Policy
-from jaxsched.dispatch.workloads.generated import Workload, draw_jobs
-from jaxsched.dispatch.workloads.jobs import Job, power_of_two, with_estimates
+from jaxsched.dispatch.policies.policy import Observation
+from jaxsched.dispatch.workloads.generated import Workload, draw_job
+from jaxsched.dispatch.workloads.jobs import Job, with_estimate
 from jaxsched.dispatch.workloads.trace import Trace, looped
 from jaxsched.errors import InputError
-from jaxsched.learn.learner import stack
-from jaxsched.learn.rewards import Reward, seconds_alone
+from jaxsched.learn.rewards import REWARDS, Reward, seconds_alone
+from jaxsched.learn.simulator import Simulator
 
-LEAST_ROOM, ROOM_PER_BUSY_SLOT = 256, 4
+FIRST_BUFFER = 256  # jobs that a stream can hold at first
+MOST_REPEATS = 64  # of a table of jobs; a fleet that is down for good would take them for ever, and ask nothing
 
 
 class Setting(NamedTuple):
-    """What an agent trains on."""
-
     source: Workload | Trace
     fleet: Fleet
     estimate_error: float = 0.0
     reward: Reward | None = None  # the user's own, in place of the agent's
-    room: int | None = None  # attempts that a stream of the event engine can hold; by default, `usual_room`
 
-    def engine(self, episode_jobs: int | None = None, policy: Policy | None = None, tracks_jobs: bool = False) -> Any:
-        room = (self.room or usual_room(self)) if self.fleet.needs_events else None
-        shown = {"estimate_error": self.estimate_error, "policy": policy, "tracks_jobs": tracks_jobs}
-        return engine_for(self.source, self.fleet, episode_jobs=episode_jobs, room=room, **shown)  # type: ignore[arg-type]
+    def simulator(
+        self,
+        reward: str | Reward | None,
+        tracks_jobs: bool = False,
+        held: int = FIRST_BUFFER,
+        width: int | None = None,
+        backlogs: bool = True,
+    ) -> Simulator:
+        """One that can hold `held` jobs at once, on a fleet padded to `width` machines. `backlogs` take time."""
+        source, fleet = self.source, self.fleet
+        reads = [name for name in Observation._fields if backlogs or name != "backlog"]
+        estimates = self.estimate_error > 0
+        engine = engine_for(source, fleet, held=held, estimates=estimates, tracks_jobs=tracks_jobs, reads=reads)
+        function = REWARDS[reward] if isinstance(reward, str) else reward
+        arrays = fleet_arrays(fleet, source.types, width)
+        return Simulator(engine, fleet.needs_events, arrays, function and Partial(function))
 
     def check(self) -> None:
         check_number("estimate_error", self.estimate_error, 0, 3)
-        if self.room is not None:
-            check_number("room", self.room, 1, MAX_HELD_JOBS, whole=True)
-        engine_for(self.source, self.fleet)  # refuses jobs that the fleet cannot serve
+        self.simulator(None)  # refuses jobs that the fleet cannot serve
 
-
-def usual_room(setting: Setting) -> int:
-    """Several times the jobs that run at once on average. Each event takes time in proportion to the room."""
-    source, fleet = setting.source, setting.fleet
-    rate = source.jobs / max(source.arrival[-1], 1e-9) if isinstance(source, Trace) else source.rate
-    busy = min(rate * float(time_unit(setting)), per_machine(fleet, "slots").sum())
-    wanted = max(ROOM_PER_BUSY_SLOT * busy, LEAST_ROOM)
-    return power_of_two(min(wanted, most_held(fleet, MAX_HELD_JOBS), MAX_HELD_JOBS))
+    def time_unit(self) -> np.float32:
+        """A typical job's seconds on a typical machine."""
+        source, arrays = self.source, fleet_arrays(self.fleet, self.source.types)
+        length = source.mean_length
+        if source.input_tokens is not None and source.output_tokens is not None:
+            length = seconds_alone(arrays, np.mean(source.input_tokens), np.mean(source.output_tokens)).item()
+        return np.float32(max(length, 1e-9) / arrays.speed.mean(dtype=float))
 
 
 def only_setting(settings: Sequence[Setting]) -> Setting:
@@ -64,36 +73,36 @@ def training_streams(numbers: Any) -> Any:
     return (numbers + 2 * MAX_STREAMS).astype(np.int32)
 
 
-def episode(setting: Setting, seed: Any, numbers: np.ndarray, steps: int) -> Job:
-    """Jobs [steps, numbers] of these training streams of a uint32 seed. A trace loops from a random job."""
-    source, streams = setting.source, training_streams(numbers)
+@partial(jax.jit, static_argnums=(1, 4))
+def _drawn(rates: Any, law: Any, seed: Any, streams: Array, count: int) -> Job:
+    of_streams = jax.vmap(partial(draw_job, rates, law, seed), (0, None))
+    return jax.vmap(of_streams, (None, 0))(streams, jnp.arange(count, dtype=jnp.int32))
+
+
+@jax.jit
+def _estimated(jobs: Job, error: Any, seed: Any, streams: Array) -> Job:
+    of_streams = jax.vmap(with_estimate, (0, None, None, 0, None))
+    numbers = jnp.arange(len(jobs.gap), dtype=jnp.int32)
+    return jax.vmap(of_streams, (0, None, None, None, 0))(jobs, error, seed, streams, numbers)
+
+
+def job_table(setting: Setting, seed: Any, numbers: np.ndarray, count: int) -> Job:
+    """The first jobs [count, streams] of these training streams of a seed. A trace loops from a random job."""
+    source, streams, seed = setting.source, training_streams(numbers), np.uint32(seed)
     if isinstance(source, Trace):
         places = np.array([np.random.default_rng([seed, stream]).integers(source.jobs) for stream in streams])
-        jobs = looped(source, places[None] + np.arange(steps)[:, None])
+        jobs = looped(source, places[None] + np.arange(count)[:, None])
     else:
-        jobs = draw_jobs(source, source.rates(), seed, streams, np.int32(0), steps)
-    if setting.estimate_error:
-        jobs = with_estimates(jobs, np.float32(setting.estimate_error), seed, streams, np.int32(0))
-    return jobs
+        jobs = _drawn(source.rates(), source.law, seed, streams, count)
+    return _estimated(jobs, np.float32(setting.estimate_error), seed, streams) if setting.estimate_error else jobs
 
 
-def episodes(setting: Setting, seeds: np.ndarray, numbers: np.ndarray, steps: int) -> Job:
-    """`episode` for each seed, along a first axis."""
-    if len(seeds) > 1 and isinstance(setting.source, Workload):
-        return jax.vmap(lambda seed: episode(setting, seed, numbers, steps))(seeds)
-    return stack([episode(setting, seed, numbers, steps) for seed in seeds])
+def from_table(jobs: Job, column: Any, number: Array, repeats: int = MOST_REPEATS) -> Job:
+    """Job `number` of one stream of a `job_table`.
 
-
-def success_and_response(outcomes: Outcome, deadline: Array, axis: int | None = None) -> tuple[Array, Array]:
-    """The share of jobs that met their deadline, and the mean response of those that completed."""
-    completed = None if outcomes.status is None else outcomes.status == COMPLETED
-    return outcomes.succeeded(deadline).mean(axis, np.float32), outcomes.response.mean(axis, where=completed)
-
-
-def time_unit(setting: Setting) -> np.float32:
-    """A typical job's seconds on a typical machine."""
-    source, length = setting.source, setting.source.mean_length
-    if source.input_tokens is not None and source.output_tokens is not None:
-        tokens = np.mean(source.input_tokens), np.mean(source.output_tokens)
-        length = seconds_alone(fleet_arrays(setting.fleet, source.types), *tokens).item()
-    return np.float32(max(length, 1e-9) / per_machine(setting.fleet, "speed").mean())
+    A job that is lost at the balancer takes no decision, so a learner that makes a fixed number of decisions may need
+    more jobs than the table has, and then goes through them again.
+    """
+    count = len(jobs.gap)
+    job = jax.tree.map(lambda field: jnp.asarray(field)[jax.lax.rem(number, np.int32(count)), column], jobs)
+    return job._replace(gap=jnp.where(number < repeats * count, job.gap, np.float32(np.inf)))  # type: ignore[no-any-return]

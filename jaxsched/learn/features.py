@@ -2,13 +2,20 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from jaxsched.dispatch.policies.policy import Observation
+from jaxsched.dispatch.policies.policy import ROUNDING, Observation
 
 TINY = 1e-20
 COUNT_FEATURES, TOKEN_FEATURES = 6, 6
 BALANCER_FEATURES = COUNT_FEATURES + TOKEN_FEATURES
+
+# Each encoding is a sequence of blocks. True marks a block with a number for each machine, and False a single number.
+ENCODINGS = {
+    "bounded": (True, False, False, True, True),
+    "raw": (True, True, False, False),
+    "balancer": (True,) * BALANCER_FEATURES,
+}
 
 
 def sign(flag: Array) -> Array:
@@ -16,27 +23,30 @@ def sign(flag: Array) -> Array:
     return jnp.where(flag, np.float32(1), np.float32(-1))
 
 
-def share(part: Array, rest: Array) -> Array:
+def share(part: Array | float, rest: Array | float) -> Array:
     """part / (part + rest), stretched to run from -1 to 1."""
-    return (part - rest) / (part + rest + TINY)
+    return jnp.asarray((part - rest) / (part + rest + TINY))
 
 
 def as_float(count: Array | None) -> Array:
-    """A field of the observation that this run is known to have."""
+    """A field of the observation that the policy has asked for."""
     assert count is not None
     return count.astype(jnp.float32)
 
 
+def table(columns: list[Array]) -> Float[Array, "machines features"]:
+    """Features of each machine and of the whole fleet, side by side."""
+    return jnp.stack(jnp.broadcast_arrays(*columns), axis=-1)
+
+
 def mean_of_usable(values: Array, seen: Observation) -> Array:
-    """[1, streams] The mean of `values` [machines, streams] over the machines that can take the job."""
-    usable = seen.slots > 0
-    total = jnp.where(usable, values, 0).sum(axis=0, keepdims=True)
-    return total / jnp.maximum(usable.astype(jnp.float32).sum(axis=0, keepdims=True), 1)
+    """The mean of `values` [machines] over the machines that can take the job."""
+    return jnp.where(seen.usable, values, 0).sum() / jnp.maximum(as_float(seen.usable).sum(), 1)
 
 
 def _over_least(values: Array, seen: Observation) -> Array:
     """-1 on the usable machine with the least of these positive `values`, and near 1 where they are far higher."""
-    least = jnp.where(seen.slots > 0, values, 1e30).min(axis=0, keepdims=True)
+    least = jnp.where(seen.usable, values, 1e30).min()
     return 1 - 2 * jnp.minimum(least / (values + TINY), 1)
 
 
@@ -53,7 +63,7 @@ def expected_delay(seen: Observation) -> Array:
 def _count_features(seen: Observation) -> list[Array]:
     unfinished, slots = as_float(seen.unfinished), as_float(seen.slots)
     return [
-        sign(slots > 0),
+        sign(seen.usable),
         share(unfinished, slots),
         sign(unfinished < slots),
         share(seen.speed, mean_of_usable(seen.speed, seen)),
@@ -64,7 +74,9 @@ def _count_features(seen: Observation) -> list[Array]:
 
 def _token_features(seen: Observation) -> list[Array]:
     """On an LLM fleet, `wait`, `execution` and `response` are about prefill alone, and tell no output's length."""
-    used, prompt = as_float(seen.kv_used), as_float(seen.input_tokens)[None]
+    if seen.input_tokens is None:
+        return [jnp.zeros_like(seen.speed)] * TOKEN_FEATURES
+    used, prompt = as_float(seen.kv_used), as_float(seen.input_tokens)
     cached = jnp.zeros_like(used) if seen.cached_tokens is None else as_float(seen.cached_tokens)
     return [
         _over_least(seen.response, seen),
@@ -72,19 +84,41 @@ def _token_features(seen: Observation) -> list[Array]:
         share(cached, prompt - cached),
         share(used, mean_of_usable(used, seen)),
         share(used + as_float(seen.prefill_tokens) + prompt, as_float(seen.kv_tokens)),
-        share(as_float(seen.unfinished) - as_float(seen.running), jnp.ones_like(used)),
+        share(as_float(seen.unfinished) - as_float(seen.running), 1),
     ]
 
 
 def balancer_features(seen: Observation) -> list[Array]:
-    """Features [machines, streams] that need no job's length, type or deadline. The first marks the usable machines.
+    """Features [machines] that need no job's length, type or deadline. The first marks the usable machines."""
+    return _count_features(seen) + _token_features(seen)
 
-    There are COUNT_FEATURES of them, and on an LLM fleet TOKEN_FEATURES more.
+
+def encode(encoding: str, seen: Observation, unit: Array) -> Float[Array, " features"]:
+    """The job and all machines as a vector. `unit` is a typical job's seconds.
+
+    `raw` is the AIRL paper's state. Under it a queue that runs away makes the inputs explode, so `bounded` keeps every
+    input within -1 and 1. So does `balancer`, which holds only what a real load balancer knows.
     """
-    return _count_features(seen) + ([] if seen.input_tokens is None else _token_features(seen))
+    if encoding == "balancer":
+        blocks = balancer_features(seen)
+    elif encoding == "raw":
+        deadline = jnp.where(seen.deadline < jnp.inf, seen.deadline, 0)
+        blocks = [jnp.where(seen.usable, seen.wait, 0), sign(seen.match), seen.length, deadline]
+    else:
+        deadline = jnp.maximum(seen.deadline, 0)  # that of a retry may have passed
+        blocks = [1 - 2 * unit / (seconds + unit) for seconds in (seen.wait, seen.length, deadline)]
+        blocks += [sign(seen.match), sign(seen.response <= seen.deadline * ROUNDING)]
+    return jnp.concatenate([block.reshape(-1) for block in blocks])
 
 
-def padded_balancer_features(seen: Observation) -> list[Array]:
-    """`balancer_features` with zeros for any that the fleet lacks, for a network whose input has a fixed size."""
-    features = balancer_features(seen)
-    return features + [jnp.zeros_like(features[0])] * (BALANCER_FEATURES - len(features))
+def _block_sizes(encoding: str, machines: int) -> list[int]:
+    return [machines if per_machine else 1 for per_machine in ENCODINGS[encoding]]
+
+
+def encoded_size(encoding: str, machines: int) -> int:
+    return sum(_block_sizes(encoding, machines))
+
+
+def as_table(encoding: str, vector: Array, machines: int) -> Float[Array, "machines features"]:
+    """An encoded vector with a column for each of its blocks."""
+    return table(jnp.split(vector, np.cumsum(_block_sizes(encoding, machines))[:-1]))

@@ -1,7 +1,7 @@
 """What a learner is: two pure functions over a named state. `driver.train` runs any of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from typing import Any, NamedTuple, dataclass_transform
 
 import jax
 import numpy as np
@@ -24,10 +24,6 @@ class Learner(struct.PyTreeNode):
     device once, and those marked `static()`.
     """
 
-    compiler_options: ClassVar[dict[str, Any]] = {}
-    # An `update` that spreads its own work over the cores cannot be compiled whole on a CPU.
-    uses_threads: ClassVar[bool] = False
-
     def init(self, start: Any) -> Any:
         """The first state, a named tuple of arrays, from the member's part of `Cohort.starts`."""
         raise NotImplementedError
@@ -39,16 +35,31 @@ class Learner(struct.PyTreeNode):
         """
         raise NotImplementedError
 
-    def with_scratch(self, state: Any, batch: Any) -> Any:
-        """`state` with any arrays that last only for one chunk, which begins with `batch`. No checkpoint holds them."""
-        return state
-
-    def without_scratch(self, state: Any) -> Any:
-        return state
-
     def weights(self, state: Any) -> Any:
         """The part of the state that is the result of training."""
         raise NotImplementedError
+
+    @jax.jit
+    def all_weights(self, states: Any) -> Any:
+        return jax.vmap(self.weights)(states)
+
+
+def map_members(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`jax.vmap`, except that a single member is not batched, so that its branches stay branches."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function)(*arguments)
+    return jax.tree.map(lambda leaf: leaf[None], function(*take(arguments, 0)))
+
+
+@jax.jit
+def run_updates(learner: Learner, states: Any, steps: Any, batches: Any) -> tuple[Any, Metrics]:
+    """The updates `steps` of each member, and what they log. `steps` has no axis for the members."""
+
+    def run(state: Any, batches: Any) -> tuple[Any, Metrics]:
+        state, metrics = jax.lax.scan(lambda state, inputs: learner.update(state, *inputs), state, (steps, batches))
+        return state, {name: values.mean() if values.ndim == 1 else values for name, values in metrics.items()}
+
+    return map_members(run, states, batches)  # type: ignore[no-any-return]
 
 
 class Cohort(NamedTuple):
@@ -66,6 +77,8 @@ class Cohort(NamedTuple):
     evaluate: Callable[[Any, range], dict[str, Any]] | None = None  # weights [rows, ...], steps -> more to log, [rows]
     member_bytes: int = 2**26  # roughly what one member needs of an accelerator's memory
     members_per_core: float = 0  # up to which a CPU is faster than an accelerator
+    members_at_once: int = 1  # on a core
+    run: Callable[[Any, Any, np.ndarray, Any], tuple[Any, Any]] = run_updates  # takes a block through one chunk
 
 
 def stack(trees: Sequence[Any]) -> Any:

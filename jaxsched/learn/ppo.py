@@ -7,8 +7,8 @@ is the luck of the arrivals, which then cancels.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -16,24 +16,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxsched.dispatch.engines.engine import Engine
-from jaxsched.dispatch.engines.events.engine import Events
-from jaxsched.dispatch.machines import Machines, fleet_arrays
+from jaxsched.dispatch.model import schema
 from jaxsched.dispatch.model.checks import check_number
-from jaxsched.dispatch.policies.policy import ROUNDING, Batched, Observation, Policy, one_hot, pick
+from jaxsched.dispatch.model.schema import Share, between
+from jaxsched.dispatch.policies.policy import ROUNDING, Observation, Policy
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.errors import InputError
 from jaxsched.learn.agent import Agent, Member
-from jaxsched.learn.decisions import decisions_for
-from jaxsched.learn.episodes import Setting, episodes, only_setting, time_unit, training_streams
-from jaxsched.learn.features import sign
-from jaxsched.learn.learner import Cohort, Learner, Metrics, static, take
-from jaxsched.learn.networks import Chooser
-from jaxsched.learn.rewards import REWARDS, PlacedJob, Reward, earning
+from jaxsched.learn.episodes import Setting, from_table, job_table, only_setting, training_streams
+from jaxsched.learn.features import as_float, sign, table
+from jaxsched.learn.learner import Cohort, Metrics, stack, static, take
+from jaxsched.learn.networks import Chooser, Dense, Table, first_weights, fixed_size, rate
+from jaxsched.learn.rewards import PlacedJob
+from jaxsched.learn.simulator import Episode, Simulator, Sums
+from jaxsched.learn.trainer import Trainer
 from jaxsched.runtime import draws
-from jaxsched.runtime.matrices import FULL_PRECISION
+from jaxsched.runtime.kernels.call import kernel
 
 FEATURES = 11  # of a machine, besides its demand
 SEES = "backlogs, lengths, deadlines"
@@ -41,45 +41,47 @@ GROUP = 4  # streams that face the same jobs
 TRACED = ("price", "learning_rate", "discount", "gae_lambda", "clip", "entropy")
 
 
+Size = Annotated[int, between(1, 4096)]
+Weight = Annotated[float, between(0, 1e3)]
+
+
 @dataclass(frozen=True)
-class Proximal:
+class Proximal(schema.Table):
     """The `priced` reward is 1 for a success, less `price` x the response in typical jobs."""
 
-    epochs: int = 16
-    updates: int = 50  # in an epoch
-    streams: int = 128
-    horizon: int = 64  # jobs of each stream between two updates
-    minibatches: int = 8
-    passes: int = 1
-    hidden: int = 16
-    demand_jobs: int = 50  # in the moving average of each machine's demand; with 0 that is no input
-    reward: str = "priced"
+    epochs: Size = 16
+    updates: Size = 50  # in an epoch
+    streams: Annotated[int, between(1, 2**16)] = 128
+    horizon: Size = 64  # jobs of each stream between two updates
+    minibatches: Size = 8
+    passes: Size = 1
+    hidden: Size = 16
+    demand_jobs: Annotated[int, between(0, 10**6)] = 50  # in the moving average of demand; with 0 that is no input
+    reward: Literal["priced", "deadline", "smooth", "both"] = "priced"
     # These are traced, so a grid over them compiles once.
-    price: float = 0.17
-    learning_rate: float = 0.01
-    discount: float = 0.99
-    gae_lambda: float = 0.95
-    clip: float = 0.2
-    entropy: float = 0.1
+    price: Weight = 0.17
+    learning_rate: Weight = 0.01
+    discount: Share = 0.99
+    gae_lambda: Share = 0.95
+    clip: Share = 0.2
+    entropy: Weight = 0.1
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "updates", "streams", "horizon", "minibatches", "passes", "hidden"):
-            check_number(name, getattr(self, name), 1, 2**16 if name == "streams" else 4096, whole=True)
-        check_number("demand_jobs", self.demand_jobs, 0, 10**6, whole=True)
-        for name in TRACED:
-            check_number(name, getattr(self, name), 0, 1 if name in ("discount", "gae_lambda", "clip") else 1e3)
+        super().__post_init__()
         check_number("updates x horizon x streams", self.updates * self.horizon * self.streams, 1, 10**8, whole=True)
         if self.streams % GROUP or self.horizon % self.minibatches:
             raise InputError(f"streams must be a multiple of {GROUP}, and horizon a multiple of minibatches")
-        if self.reward not in ("priced", *REWARDS):
-            raise InputError(f"reward must be one of priced, {', '.join(REWARDS)}, not {self.reward!r}")
+
+    @property
+    def features(self) -> int:
+        return FEATURES + bool(self.demand_jobs)
 
 
 def even_demand(params: Any, machines: int) -> Array:
     return jnp.zeros(machines, jnp.float32)
 
 
-def with_arrival(demand: Array | None, observation: Observation, jobs: int) -> Array | None:
+def with_arrival(demand: Array | None, seen: Observation, jobs: int) -> Array | None:
     """A moving average of how far a machine's share of the jobs that it matches is above its share of the slots.
 
     It is 0 for an even load, and -1 where no job matches. Without it, a network that treats all machines alike
@@ -87,28 +89,26 @@ def with_arrival(demand: Array | None, observation: Observation, jobs: int) -> A
     """
     if demand is None:
         return None
-    slots = observation.slots.astype(jnp.float32)
-    matching = jnp.where(observation.match, slots, 0).sum(axis=0, keepdims=True)
-    asked = jnp.where(observation.match, slots.sum(axis=0, keepdims=True) / jnp.maximum(matching, 1), 0)
+    slots = as_float(seen.slots)
+    asked = jnp.where(seen.match, slots.sum() / jnp.maximum(jnp.where(seen.match, slots, 0).sum(), 1), 0)
     return demand + (asked - 1 - demand) / jobs
 
 
-def encode(observation: Observation, unit: Array, demand: Array | None) -> Float[Array, "machines streams features"]:
-    """Each machine's inputs, from -1 to 1. The first marks the machines that are not padding."""
+def encode(seen: Observation, unit: Array, demand: Array | None) -> Table:
+    """Each machine's inputs, from -1 to 1. The first marks the usable machines."""
 
     def squashed(seconds: Array, scale: float) -> Array:
         return seconds / (jnp.abs(seconds) + scale * unit)
 
-    wait, response, deadline = observation.wait, observation.response, jnp.minimum(observation.deadline, 1e30)[None]
-    soonest = response.min(axis=0)[None]
+    wait, response, deadline = seen.wait, seen.response, jnp.minimum(seen.deadline, 1e30)
     times = [2 * squashed(wait, 1) - 1, 2 * squashed(wait, 0.2) - 1, squashed(deadline - response, 0.2)]
-    times += [squashed(observation.execution - unit, 0.2), squashed(response - soonest, 0.5)]
-    real, match, in_time = observation.slots > 0, observation.match, response <= deadline * ROUNDING
-    idle = [(real & side & (wait == 0)).astype(jnp.float32).sum(axis=0)[None] for side in (match, ~match)]
-    idle_peers = jnp.where(match, idle[0], idle[1])
-    flags = real, match, in_time, wait == 0, jnp.broadcast_to(soonest <= deadline * ROUNDING, wait.shape)
+    times += [squashed(seen.execution - unit, 0.2), squashed(response - response.min(), 0.5)]
+    idle = [as_float(seen.usable & side & (wait == 0)).sum() for side in (seen.match, ~seen.match)]
+    idle_peers = jnp.where(seen.match, idle[0], idle[1])
+    in_time, can_succeed = response <= deadline * ROUNDING, response.min() <= deadline * ROUNDING
+    flags = seen.usable, seen.match, in_time, wait == 0, can_succeed
     scarcity = [] if demand is None else [demand / (demand + 2)]
-    return jnp.stack([*map(sign, flags), *times, (idle_peers - 1.5) / (idle_peers + 1.5), *scarcity], axis=-1)
+    return table([*map(sign, flags), *times, (idle_peers - 1.5) / (idle_peers + 1.5), *scarcity])
 
 
 class ActorCritic(nn.Module):
@@ -117,32 +117,34 @@ class ActorCritic(nn.Module):
     hidden: int
 
     @nn.compact
-    def __call__(self, inputs: Float[Array, "machines batch features"]) -> tuple[Array, Array]:
+    def __call__(self, inputs: Table) -> tuple[Array, Array]:
         def dense(width: int, inputs: Array, scale: float = 2) -> Array:
-            start = nn.initializers.variance_scaling(scale, "fan_in", "uniform")
-            return nn.Dense(width, precision=FULL_PRECISION, kernel_init=start)(inputs)
+            return Dense(width, kernel_init=nn.initializers.variance_scaling(scale, "fan_in", "uniform"))(inputs)
 
-        real = jax.lax.slice_in_dim(inputs, 0, 1, axis=2) > 0
-        machines = jnp.where(real, nn.relu(dense(self.hidden, inputs)), 0)
-        fleet = machines.sum(axis=0) / jnp.maximum(real.astype(jnp.float32).sum(axis=0), 1)
-        fleet = nn.relu(dense(4 * self.hidden, fleet))
+        usable = inputs[:, :1] > 0
+        machines = jnp.where(usable, nn.relu(dense(self.hidden, inputs)), 0)
+        fleet = nn.relu(dense(4 * self.hidden, machines.sum(axis=0) / jnp.maximum(as_float(usable).sum(), 1)))
         rated = nn.relu(dense(self.hidden, machines) + dense(self.hidden, fleet)[None])
-        return jnp.where(real, dense(1, rated, 0), -1e9).squeeze(-1), dense(1, fleet, 0).squeeze(-1)
+        return dense(1, rated, 0).squeeze(-1), dense(1, fleet, 0).squeeze(-1)
 
-    @nn.nowrap
-    def logits_and_value(self, weights: Any, inputs: Array) -> tuple[Array, Array]:
-        return cast(tuple[Array, Array], self.apply(weights, inputs))
+
+def log_chances_and_value(network: nn.Module, weights: Any, inputs: Table) -> tuple[Array, Array]:
+    logits, value = rate(network, weights, inputs)
+    return jax.nn.log_softmax(jnp.where(inputs[:, 0] > 0, logits, -1e9)), value
 
 
 class State(NamedTuple):
     weights: Any
     optimizer: optax.OptState
-    queues: Any  # the state of the fleet's `decisions`
-    demand: Array | None  # [machines, streams]
+
+
+class Stream(NamedTuple):
+    episode: Episode
+    demand: Array | None  # [machines]
 
 
 class Sample(NamedTuple):
-    """Steps of all the streams, which are the last axis but for the features of `inputs`."""
+    """One decision, or many."""
 
     inputs: Array
     machine: Array
@@ -152,9 +154,11 @@ class Sample(NamedTuple):
     target: Any = None  # of the value
 
 
-class Rollout(NamedTuple):
+class Epoch(NamedTuple):
+    """One member's inputs."""
+
     seed: Any
-    jobs: Job  # [horizon + 1, groups]: the last is only bootstrapped from
+    jobs: Job  # [updates x horizon + 1, groups]: the last is only bootstrapped from
     hyperparameters: dict[str, Any]  # the `TRACED` ones
 
 
@@ -178,154 +182,147 @@ def _priced(price: Array, unit: Array, job: PlacedJob) -> Array:
     return job.success - price * job.response / unit
 
 
-def _optimizer(rate: Any) -> optax.GradientTransformation:
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate)))
+def _optimizer(learning_rate: Any) -> optax.GradientTransformation:
+    return optax.flatten(optax.chain(optax.clip_by_global_norm(0.5), optax.adam(learning_rate)))
 
 
-class PPO(Learner):
-    """An update places `horizon` jobs of each stream and learns from them. An epoch starts from idle machines."""
+def _at(values: Array, machine: Array) -> Array:
+    return jnp.where(jnp.arange(len(values)) == machine, values, 0).sum()
+
+
+class PPO(Trainer):
+    """A step places `horizon` jobs of each stream in a kernel, and then learns from them by XLA's matrix products."""
 
     config: Proximal = static()  # with the `TRACED` fields blank
-    engine: Engine = static()
-    earns: str | Reward = static()
-    fleet: Machines
+    network: nn.Module = static()
+    simulator: Simulator  # without a reward if that is the priced one, whose price is each member's own
     unit: Any  # seconds of a typical job
 
+    @property
+    def epoch_steps(self) -> int:
+        return self.config.updates
+
+    def grown(self) -> Self:
+        return self.replace(simulator=self.simulator.grown())  # type: ignore[no-any-return]
+
+    def _rewarding(self, batch: Epoch) -> Simulator:
+        priced = Partial(_priced, batch.hyperparameters["price"], self.unit)
+        return self.simulator.replace(reward=self.simulator.reward or priced)  # type: ignore[no-any-return]
+
     def init(self, start: Array) -> State:
-        weights = _first_weights(self.config, jax.random.key(start))
-        idle = self.engine.init(self.fleet, self.config.streams)
-        return self.without_scratch(State(weights, _optimizer(0.0).init(weights), idle, self._even_demand()))
+        weights = first_weights(self.network, jax.random.key(start), self.simulator.fleet.width, self.config.features)
+        return State(weights, _optimizer(0.0).init(weights))
 
-    # A chunk is an epoch, so the event engine's state need not be stored, and may change from version to version.
-    def with_scratch(self, state: State, batch: Rollout) -> State:
-        decisions = decisions_for(self.engine, self.fleet, None, self._each_streams(batch.jobs))
-        return state._replace(queues=self._idle(decisions, batch.seed, 0))
+    def begin(self, epoch: Array, batch: Epoch) -> Stream:
+        config, simulator = self.config, self._rewarding(batch)
 
-    def without_scratch(self, state: State) -> State:
-        return state._replace(queues=None) if isinstance(self.engine, Events) else state
+        def start(group: Array) -> Stream:
+            outages = training_streams(epoch * (config.streams // GROUP) + group)
+            episode = simulator.start(partial(from_table, batch.jobs, group), batch.seed, outages)
+            return Stream(episode, even_demand(None, simulator.fleet.width) if config.demand_jobs else None)
 
-    def _each_streams(self, jobs: Job) -> Job:
-        """The groups' jobs, for each of their streams."""
-        return jax.tree.map(lambda field: jnp.repeat(field, self.config.streams // field.shape[1], axis=1), jobs)  # type: ignore[no-any-return]
+        return kernel(start)(jnp.arange(config.streams, dtype=jnp.int32) // GROUP)  # type: ignore[no-any-return]
 
-    def _idle(self, decisions: Any, seed: Array, epoch: Any) -> Any:
-        """The queues at the start of an epoch. The streams of a group will meet the same outages."""
-        streams = self.config.streams
-        return decisions.idle(streams, seed, training_streams((epoch * streams + jnp.arange(streams)) // GROUP))
+    def _collect(self, weights: Any, number: Array, batch: Epoch, index: Array, stream: Stream) -> Any:
+        """One stream after `horizon` decisions; their samples, rewards and ended jobs; and the last state's inputs."""
+        config, simulator = self.config, self._rewarding(batch)
 
-    def _even_demand(self) -> Array | None:
-        shape = jnp.shape(self.fleet.slots)[0], self.config.streams
-        return jnp.zeros(shape, jnp.float32) if self.config.demand_jobs else None
+        def decide(stream: Stream, decision: Array) -> tuple[Stream, Any]:
+            seen = simulator.observe(stream.episode)
+            demand = with_arrival(stream.demand, seen, config.demand_jobs)
+            inputs = encode(seen, self.unit, demand)
+            log_chances, value = log_chances_and_value(self.network, weights, inputs)
+            luck = draws.uniform(draws.threefry(draws.purpose_key(batch.seed, "act"), decision, index)[0])
+            bounds = jnp.exp(log_chances).cumsum()
+            machine = (bounds[:-1] < luck * bounds[-1]).sum(dtype=jnp.int32)
+            job_at = partial(from_table, batch.jobs, index // GROUP)
+            episode, gain, ended = simulator.step(stream.episode, machine, job_at)
+            return Stream(episode, demand), (Sample(inputs, machine, _at(log_chances, machine), value), gain, ended)
 
-    def _collect(self, state: State, step: Array, batch: Rollout) -> tuple[State, Sample, Metrics]:
-        config, hyper, network = self.config, batch.hyperparameters, ActorCritic(self.config.hidden)
-        jobs = self._each_streams(batch.jobs)
-        numbers = step * config.horizon + jnp.arange(config.horizon)
-        bits = draws.threefry(draws.purpose_key(batch.seed, "act"), numbers[:, None], jnp.arange(config.streams)[None])
+        decisions = number * config.horizon + jnp.arange(config.horizon, dtype=jnp.int32)
+        stream, steps = jax.lax.scan(decide, stream, decisions)
+        return stream, steps, encode(simulator.observe(stream.episode), self.unit, stream.demand)
 
-        earn = Partial(_priced, hyper["price"], self.unit) if self.earns == "priced" else earning(self.earns)
-        decisions = decisions_for(self.engine, self.fleet, earn, jobs)
-        idle = self._idle(decisions, batch.seed, step // config.updates), self._even_demand()
-        queues, demand = optax.tree.where(step % config.updates == 0, idle, (state.queues, state.demand))
-        decisions = decisions.going_on_from(queues)
-
-        def one_job(carry: tuple[Any, Array | None], row: tuple[Job, Array]) -> Any:
-            def choose(observation: Observation) -> tuple[tuple[Sample, Array | None], Array]:
-                demand = with_arrival(carry[1], observation, config.demand_jobs)
-                inputs = encode(observation, self.unit, demand)
-                logits, value = network.logits_and_value(state.weights, inputs)
-                log_chances = jax.nn.log_softmax(logits, axis=0)
-                below = jnp.exp(log_chances).cumsum(axis=0)[:-1] < draws.uniform(row[1])[None]
-                machine = below.sum(axis=0, dtype=jnp.int32)
-                return (Sample(inputs, machine, pick(log_chances, one_hot(machine, logits)), value), demand), machine
-
-            queues, (sample, demand), gain, fates = decisions.decide(carry[0], row[0], choose)
-            return (queues, demand), (sample, fates, gain)
-
-        start, rows = (decisions.resumed(queues), demand), (take(jobs, slice(-1)), bits[0])
-        (queues, demand), (samples, fates, gains) = jax.lax.scan(one_job, start, rows)
-        last_inputs = encode(decisions.observe(queues, take(jobs, -1)), self.unit, demand)
-        last = network.logits_and_value(state.weights, last_inputs)[1]
+    def _with_advantages(self, samples: Sample, gains: Array, last_values: Array, hyper: dict[str, Any]) -> Sample:
+        """`samples` and `gains` are [horizon, streams]."""
         # Centred rewards keep the values near zero, and change no advantage.
-        values = jnp.concatenate([samples.value, last[None]])
+        values = jnp.concatenate([samples.value, last_values[None]])
         estimates = advantages(gains - gains.mean(), values, hyper["discount"], hyper["gae_lambda"])
-        groups = estimates.reshape(config.horizon, -1, GROUP)
+        groups = estimates.reshape(len(estimates), -1, GROUP)
         relative = (groups - groups.mean(axis=-1, keepdims=True)).reshape(estimates.shape)
-        samples = samples._replace(advantage=relative / (relative.std() + 1e-8), target=samples.value + estimates)
-        metrics = decisions.figures(queues, fates, jobs.deadline[:-1])
-        return state._replace(queues=queues, demand=demand), samples, metrics
+        return samples._replace(advantage=relative / (relative.std() + 1e-8), target=samples.value + estimates)
 
-    def update(self, state: State, step: Array, batch: Rollout) -> tuple[State, Metrics]:
+    def step(self, state: State, episodes: Stream, number: Array, batch: Epoch) -> tuple[State, Stream, Sums, Metrics]:
         config, hyper = self.config, batch.hyperparameters
-        state, samples, metrics = self._collect(state, step, batch)
-        left = jnp.float32(optax.linear_schedule(1, 0, config.epochs * config.updates)(step))
+        evaluate = jax.vmap(partial(log_chances_and_value, self.network), (None, 0))
+        collect = kernel(partial(self._collect, state.weights, number, batch))
+        episodes, steps, last_inputs = collect(jnp.arange(config.streams, dtype=jnp.int32), episodes)
+        samples, gains, ended = jax.tree.map(lambda array: array.swapaxes(0, 1), steps)
+        samples = self._with_advantages(samples, gains, evaluate(state.weights, last_inputs)[1], hyper)
+        left = jnp.float32(optax.linear_schedule(1, 0, config.epochs * config.updates)(number))
 
-        def loss(weights: Any, sample: Sample) -> Array:
-            logits, value = ActorCritic(config.hidden).logits_and_value(weights, sample.inputs)
-            log_chances = jax.nn.log_softmax(logits, axis=0)
-            log_ratio = pick(log_chances, one_hot(sample.machine, logits)) - sample.log_chance
-            entropy = -(jnp.exp(log_chances) * log_chances).sum(axis=0)
-            policy = clipped_loss(log_ratio, sample.advantage, hyper["clip"]) - left * hyper["entropy"] * entropy
+        def loss(weights: Any, sample: Sample) -> tuple[Array, Metrics]:
+            log_chances, value = evaluate(weights, sample.inputs)
+            log_ratio = jax.vmap(_at)(log_chances, sample.machine) - sample.log_chance
+            policy_loss = clipped_loss(log_ratio, sample.advantage, hyper["clip"]).mean()
+            entropy = -(jnp.exp(log_chances) * log_chances).sum(axis=1).mean()
             # The value, too, learns mostly from the differences within a group.
             error = (value - sample.target).reshape(-1, GROUP)
-            return policy.mean() + optax.huber_loss(error - 0.8 * error.mean(axis=1, keepdims=True)).mean()
+            value_loss = optax.huber_loss(error - 0.8 * error.mean(axis=1, keepdims=True)).mean()
+            total = policy_loss - left * hyper["entropy"] * entropy + value_loss
+            return total, {"loss": total, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
-        def descend(state: State, first: Array) -> tuple[State, Array]:
+        def descend(state: State, first: Array) -> tuple[State, Metrics]:
             # A minibatch is every stream at evenly spaced steps.
             part = take(samples, first + jnp.arange(0, config.horizon, config.minibatches))
-            inputs = part.inputs.swapaxes(0, 1).reshape(part.inputs.shape[1], -1, part.inputs.shape[-1])
-            value, gradient = jax.value_and_grad(loss)(state.weights, Sample(inputs, *map(jnp.ravel, part[1:])))
+            part = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), part)
+            gradient, losses = jax.grad(loss, has_aux=True)(state.weights, part)
             changes, optimizer = _optimizer(left * hyper["learning_rate"]).update(gradient, state.optimizer)
-            return state._replace(weights=optax.apply_updates(state.weights, changes), optimizer=optimizer), value
+            return State(optax.apply_updates(state.weights, changes), optimizer), losses
 
-        firsts = jnp.tile(jnp.arange(config.minibatches), config.passes)
-        state, losses = jax.lax.scan(descend, state, firsts)
-        return state, metrics | {"loss": losses.mean()}
+        state, losses = jax.lax.scan(descend, state, jnp.tile(jnp.arange(config.minibatches), config.passes))
+        return state, episodes, ended.total(), jax.tree.map(jnp.mean, losses)
 
     def weights(self, state: State) -> Any:
         return {"network": state.weights, "unit": self.unit}
 
 
-def _first_weights(config: Proximal, key: Array) -> Any:
-    return ActorCritic(config.hidden).init(key, jnp.ones((1, 1, FEATURES + bool(config.demand_jobs)), jnp.float32))
+def _most_likely(network: nn.Module, demand_jobs: int, params: Any, demand: Any, seen: Observation) -> Any:
+    demand = with_arrival(demand, seen, demand_jobs)
+    cost = -rate(network, params["network"], encode(seen, params["unit"], demand))[0]
+    return demand, seen.lowest(cost), cost
 
 
-def _cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
-    config, setting = replace(members[0].config, **dict.fromkeys(TRACED, 0.0)), only_setting(settings)
-    seeds, groups = np.array([member.seed for member in members], np.uint32), config.streams // GROUP
-    hyper = {name: np.array([getattr(member.config, name) for member in members], np.float32) for name in TRACED}
-    epoch_jobs = config.updates * config.horizon + 1
+def agent(own: nn.Module | None) -> Agent:
+    def network_for(config: Proximal) -> nn.Module:
+        return ActorCritic(config.hidden) if own is None else own
 
-    def batches(rows: range, steps: range) -> Rollout:
-        jobs = episodes(setting, seeds[rows], steps.start // config.updates * groups + np.arange(groups), epoch_jobs)
-        windows = config.horizon * np.arange(config.updates)[:, None] + np.arange(config.horizon + 1)
-        each = np.repeat(np.array(rows)[:, None], config.updates, axis=1)
-        return Rollout(seeds[each], take(jobs, np.s_[:, windows]), take(hyper, each))
+    def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
+        config, setting = replace(members[0].config, **dict.fromkeys(TRACED, 0.0)), only_setting(settings)
+        seeds, groups = np.array([member.seed for member in members], np.uint32), config.streams // GROUP
+        hyper = {name: np.array([getattr(member.config, name) for member in members], np.float32) for name in TRACED}
+        epoch_jobs = config.updates * config.horizon + 1
 
-    fleet = fleet_arrays(setting.fleet, setting.source.types)
-    learner = PPO(config, setting.engine(epoch_jobs), setting.reward or config.reward, fleet, time_unit(setting))
-    size = 16 * config.streams * (epoch_jobs + config.horizon * setting.fleet.machines * (FEATURES + config.hidden))
-    updates = config.epochs * config.updates
-    return [Cohort(learner, len(seeds), updates, config.updates, lambda rows: seeds[rows], batches, None, size, 0.25)]
+        def batches(rows: range, epochs: range) -> Epoch:
+            numbers = epochs.start * groups + np.arange(groups)
+            jobs = stack([job_table(setting, seed, numbers, epoch_jobs) for seed in seeds[rows]])
+            return jax.device_put(Epoch(seeds[rows], jobs, take(hyper, rows)))  # type: ignore[no-any-return]
 
+        simulator = setting.simulator(setting.reward or (None if config.reward == "priced" else config.reward))
+        learner = PPO(config, network_for(config), simulator, setting.time_unit())
+        size = 16 * config.streams * (epoch_jobs + config.horizon * setting.fleet.machines * (FEATURES + config.hidden))
+        return [Cohort(learner, len(seeds), config.epochs, 1, lambda rows: seeds[rows], batches, None, size, 0.25)]
 
-@cache
-def _most_likely(hidden: int, demand_jobs: int) -> Chooser:
-    def decide(params: Any, memory: Array | None, observation: Observation) -> tuple[Array | None, Array, Array]:
-        demand = with_arrival(memory, observation, demand_jobs)
-        cost = -ActorCritic(hidden).logits_and_value(params["network"], encode(observation, params["unit"], demand))[0]
-        return demand, observation.lowest(cost), cost
+    def weight_shapes(config: Proximal, machines: int) -> Any:
+        weights = jax.eval_shape(
+            lambda: first_weights(network_for(config), jax.random.key(0), machines, config.features)
+        )
+        return {"network": weights, "unit": np.float32(0)}
 
-    return Chooser(decide)
+    def policy(config: Proximal, machines: int, weights: Any) -> Policy:
+        act = Chooser(_most_likely, (network_for(config), config.demand_jobs))
+        only = None if own is None else fixed_size(own, machines, config.features)
+        policy = Policy(act, params=weights, sees=SEES, machines=only, ignores_padding=own is None)
+        return replace(policy, init=even_demand) if config.demand_jobs else policy
 
-
-def _weight_shapes(config: Proximal, machines: int) -> Any:
-    return {"network": jax.eval_shape(lambda: _first_weights(config, jax.random.key(0))), "unit": np.float32(0)}
-
-
-def _policy(config: Proximal, machines: int, weights: Any) -> Policy:
-    policy = Batched(_most_likely(config.hidden, config.demand_jobs), params=weights, sees=SEES)
-    return replace(policy, init=even_demand) if config.demand_jobs else policy
-
-
-AGENT = Agent({"default": Proximal()}, TRACED, _cohorts, _weight_shapes, _policy)
+    return Agent({"default": Proximal()}, TRACED, cohorts, weight_shapes, policy, lambda config: config.features, True)

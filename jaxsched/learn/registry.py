@@ -1,30 +1,48 @@
 """The dispatch agents by name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
-from jaxsched.errors import InputError
-from jaxsched.learn import dqn, evolution, ppo
+import flax.linen as nn
 
-AGENTS = {
-    "dqn": dqn.agent(dueling=False, imitates=False),
-    "dueling": dqn.agent(dueling=True, imitates=False),
-    "airl": dqn.agent(dueling=True, imitates=True),
-    "ppo": ppo.AGENT,
-    "scorer": evolution.SCORER,
-    "balancer": evolution.BALANCER,
+from jaxsched.errors import InputError
+from jaxsched.learn import custom, dqn, evolution, ppo
+from jaxsched.learn.agent import Agent
+from jaxsched.learn.custom import DispatchLearner
+
+# Each makes the agent from the user's network, or from None for its own.
+AGENTS: dict[str, Callable[[nn.Module | None], Agent]] = {
+    "dqn": partial(dqn.agent, dueling=False, imitates=False),
+    "dueling": partial(dqn.agent, dueling=True, imitates=False),
+    "airl": partial(dqn.agent, dueling=True, imitates=True),
+    "ppo": ppo.agent,
+    "scorer": evolution.scorer_agent,
+    "balancer": evolution.balancer_agent,
 }
 
 
-def configure(agent: str, preset: str, changes: Mapping[str, Any]) -> Any:
-    """An agent's hyperparameters: a preset, with these changes."""
+def agent_name(agent: str | DispatchLearner) -> str:
+    return agent if isinstance(agent, str) else type(agent).__name__
+
+
+def find_agent(agent: str | DispatchLearner, network: nn.Module | None = None) -> Agent:
+    if isinstance(agent, DispatchLearner):
+        if network is not None:
+            raise InputError(f"{agent_name(agent)} makes its own network; `network` is for the built-in agents")
+        return custom.agent(agent)
     if agent not in AGENTS:
-        raise InputError(f"unknown agent {agent!r}; choose from {', '.join(AGENTS)}")
-    presets = AGENTS[agent].presets
+        raise InputError(f"unknown agent {agent!r}; choose from {', '.join(AGENTS)}, or give a DispatchLearner()")
+    return AGENTS[agent](network)
+
+
+def configure(agent: str | DispatchLearner, preset: str, changes: Mapping[str, Any]) -> Any:
+    """An agent's hyperparameters: a preset, with these changes."""
+    presets, name = find_agent(agent).presets, agent_name(agent)
     if preset not in presets:
-        raise InputError(f"{agent} has no preset {preset!r}; it has {', '.join(presets)}")
+        raise InputError(f"{name} has no preset {preset!r}; it has {', '.join(presets)}")
     known = [field.name for field in fields(presets[preset])]
-    if unknown := [name for name in changes if name not in known]:
-        raise InputError(f"{agent} has no hyperparameter {unknown[0]!r}; it has {', '.join(known)}")
+    if unknown := [key for key in changes if key not in known]:
+        raise InputError(f"{name} has no hyperparameter {unknown[0]!r}; it has {', '.join(known)}")
     return replace(presets[preset], **changes)

@@ -2,20 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
-from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxsched.dispatch.engines.engine import COMPLETED, Outcome
-from jaxsched.dispatch.engines.events.state import Ended
-from jaxsched.dispatch.machines import Machines
-from jaxsched.dispatch.policies.policy import pick
-from jaxsched.dispatch.workloads.jobs import Job
+from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.outcome import COMPLETED, Ended
+from jaxsched.dispatch.engine.tables import get
 from jaxsched.errors import InputError
 
 
@@ -33,6 +29,8 @@ class PlacedJob(NamedTuple):
     completed: Array  # False if it was lost
     success: Array  # whether it completed within its deadline
     attempts: Array
+    # Joules beyond what its machine would have drawn idle; 0 if it was lost. None for a request to a language model.
+    energy: Array | None = None
     # The rest are None unless the machines are replicas of a language model.
     input_tokens: Array | None = None
     output_tokens: Array | None = None
@@ -53,66 +51,70 @@ def _promptness(late_share: float, job: PlacedJob) -> Array:
 REWARDS = {name: partial(_promptness, share) for name, share in (("deadline", 0.0), ("smooth", 1.0), ("both", 0.5))}
 
 
-def placed_job(fleet: Machines, job: Job, outcome: Outcome, attempts: ArrayLike = 1) -> PlacedJob:
-    """Each stream's job and its outcome, with [streams] fields."""
-    (machine, wait, execution, status), speeds = outcome[:4], jnp.asarray(fleet.speed)
-    speed = pick(speeds, jnp.arange(len(speeds))[:, None] == machine[None])
-    fate = outcome.response, True if status is None else status == COMPLETED, outcome.succeeded(job.deadline)
-    fields = jnp.broadcast_arrays(job.length, job.deadline, job.type, machine, speed, wait, execution, *fate, attempts)
-    return PlacedJob(*fields)
-
-
-def ended_job(fleet: Machines, ended: Ended) -> PlacedJob:
-    """`placed_job` of the event engine."""
-    job, attempts = ended.job, 1 if ended.attempts is None else ended.attempts
-    placed = placed_job(fleet, job, ended.outcome, attempts)
+def placed_job(fleet: FleetArrays, ended: Ended) -> PlacedJob:
+    job, outcome = ended.job, ended.outcome
+    machine, completed = outcome.machine, outcome.status == COMPLETED
+    speed = jnp.where((machine >= 0) & (machine < fleet.size), get(fleet.speed, machine), 0)
+    times = outcome.wait, outcome.execution, outcome.response
+    fate = completed, outcome.succeeded(job.deadline), jnp.asarray(ended.attempts)
+    placed = PlacedJob(job.length, job.deadline, job.type, machine, speed, *times, *fate)
     if job.input_tokens is None or job.output_tokens is None:
-        return placed
-    inputs, outputs = (jnp.broadcast_to(count, placed.length.shape) for count in (job.input_tokens, job.output_tokens))
-    length = seconds_alone(fleet, inputs.astype(jnp.float32), outputs.astype(jnp.float32))
-    return placed._replace(length=length, input_tokens=inputs, output_tokens=outputs, ttft=ended.ttft, tpot=ended.tpot)
+        busy_watts, idle_watts, slots = get((fleet.busy_watts, fleet.idle_watts, fleet.slots), machine)
+        slot_seconds = job.length * jnp.asarray(fleet.pace)[job.type, machine]
+        return placed._replace(energy=jnp.where(completed, slot_seconds * (busy_watts - idle_watts) / slots, 0))
+    length = seconds_alone(fleet, job.input_tokens.astype(jnp.float32), job.output_tokens.astype(jnp.float32))
+    tokens = {"input_tokens": job.input_tokens, "output_tokens": job.output_tokens}
+    return placed._replace(length=length, ttft=ended.ttft, tpot=ended.tpot, **tokens)
 
 
-def seconds_alone(fleet: Machines, input_tokens: ArrayLike, output_tokens: ArrayLike) -> Array:
+def seconds_alone(fleet: FleetArrays, input_tokens: Any, output_tokens: Any) -> Any:
     """About how long a request takes with a replica to itself, at speed 1 and with the fleet's mean step."""
-    servers, speed = fleet.rules.llm, jnp.asarray(fleet.speed)
-    coefficients = servers.base, servers.prefill_token, servers.sequence, servers.kv_token
-    base, prefill, sequence, kv = ((seconds * speed).sum(axis=0) / fleet.size for seconds in coefficients)
+    coefficients = fleet.llm.base, fleet.llm.prefill_token, fleet.llm.sequence, fleet.llm.kv_token
+    base, prefill, sequence, kv = ((seconds * fleet.speed).sum() / fleet.size for seconds in coefficients)
     decode_step = base + sequence + kv * (input_tokens + output_tokens / 2)
-    return base + prefill * input_tokens + (output_tokens - 1) * decode_step  # type: ignore[no-any-return]
+    return base + prefill * input_tokens + (output_tokens - 1) * decode_step
 
 
-def reward(earns: str | Reward, jobs: PlacedJob) -> Array:
-    """float32 [streams]: what each stream's job earns, by one of `REWARDS` or by a function of one `PlacedJob`."""
-    return jax.vmap(REWARDS[earns] if isinstance(earns, str) else earns)(jobs).astype(jnp.float32)
+def _sample_jobs(llm: bool) -> PlacedJob:
+    """Three fixed jobs: one on time, one late and one lost. Run folders store their rewards, so they never change."""
+    length, deadline, wait, execution = jnp.float32([[0.2, 0.3, 7], [0.25, 0.5, 9], [0, 0.4, 2], [0.2, 0.6, 0]])
+    index, speed = jnp.int32([0, 1, 0]), jnp.float32([1, 1.5, 1])
+    fate = jnp.array([True, True, False]), jnp.array([True, False, False]), jnp.int32([1, 2, 3])
+    jobs = PlacedJob(length, deadline, index, index, speed, wait, execution, wait + execution, *fate)
+    if not llm:
+        return jobs._replace(energy=100 * execution)
+    ttft, tpot = jnp.float32([[0.1, 0.5, 0], [0.01, 0.02, 0]])
+    inputs, outputs = jnp.int32([[100, 700, 9000], [11, 26, 300]])
+    return jobs._replace(input_tokens=inputs, output_tokens=outputs, ttft=ttft, tpot=tpot)
 
 
-def earning(earns: str | Reward) -> Partial:
-    """`reward` as a pytree, which a compiled loop can take as an argument."""
-    return Partial(partial(reward, earns))
-
-
-def check_reward(earns: str | Reward, llm: bool = False) -> list[float]:
-    """Refuse an unknown name, or a function that JAX cannot run. Returns the rewards of a few fixed jobs."""
-    if not callable(earns) and earns not in REWARDS:
-        raise InputError(f"reward must be one of {', '.join(REWARDS)}, or a function, not {earns!r}")
-    length, deadline, wait, execution = jnp.array([[0.2, 0.3, 7], [0.25, 0.5, 9], [0, 0.4, 2], [0.2, 0.6, 0]])
-    whole, blank = jnp.array([0, 1, 0]), dict.fromkeys(Machines._fields)
-    fleet = Machines(**blank | {"speed": jnp.array([[1], [1.5]])})  # type: ignore[arg-type]
-    job, outcome = Job(length, length, whole, deadline), Outcome(whole, wait, execution, jnp.array([0, 0, 2]))
-    jobs = placed_job(fleet, job, outcome, attempts=jnp.array([1, 2, 3]))
-    if llm:
-        ttft, tpot = jnp.array([[0.1, 0.5, 0], [0.01, 0.02, 0]])
-        inputs, outputs = jnp.array([[100, 700, 9000], [11, 26, 300]])
-        jobs = jobs._replace(input_tokens=inputs, output_tokens=outputs, ttft=ttft, tpot=tpot)
+def _cause(error: Exception, reward: Reward, llm: bool) -> str:
+    """Why a reward cannot run on this kind of fleet."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, PlacedJob):
+        return f"the reward reads job.{error.name}, and a job has only {', '.join(PlacedJob._fields)}"
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return "the reward uses Python's `if`, `and`, `or`, `min` or `max` on a job's field; use jnp.where, & and |"
+    jobs, others = _sample_jobs(llm), _sample_jobs(not llm)
+    complete = others._replace(**{name: field for name, field in jobs._asdict().items() if field is not None})
     try:
-        values = jax.jit(partial(reward, earns))(jobs)
+        jax.eval_shape(jax.vmap(reward), complete)
+    except Exception:
+        first_line = str(error).partition("\n")[0]
+        return f"the reward must be JAX code for one job, and it gave {type(error).__name__}: {first_line}"
+    if llm:
+        return "the reward reads job.energy, which a request on an LLM fleet does not have"
+    return "the reward reads tokens, ttft or tpot, which only an LLM fleet's jobs have"
+
+
+def check_reward(reward: str | Reward, llm: bool = False) -> list[float]:
+    """Refuse an unknown name, or a function that JAX cannot run. Returns the rewards of a few fixed jobs."""
+    if not callable(reward) and reward not in REWARDS:
+        raise InputError(f"reward must be one of {', '.join(REWARDS)}, or a function, not {reward!r}")
+    function = reward if callable(reward) else REWARDS[reward]
+    try:
+        values = jax.jit(jax.vmap(lambda job: jnp.asarray(function(job), jnp.float32)))(_sample_jobs(llm))
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-        hint = "; only an LLM fleet's jobs have tokens, ttft and tpot" if "None" in cause and not llm else ""
-        raise InputError(
-            f"the reward must be JAX code for one job, with jnp.where for `if`; it gave {cause}{hint}"
-        ) from error
-    if values.shape != whole.shape:
+        raise InputError(_cause(error, function, llm)) from error
+    if values.ndim > 1:
         raise InputError(f"the reward must be one number for a job, not an array of shape {values.shape[1:]}")
     return [float(f"{value:.4g}") for value in np.nan_to_num(values)]

@@ -16,6 +16,7 @@ from jaxsched.errors import InputWarning
 from jaxsched.runtime.files import MANIFEST, adopt
 
 FORMAT = 2
+EVOLVED_WEIGHTS = re.compile(r"(members/)?(weights|optimizer/[mn]u)/(bias|direct|fleet|machine|output)")
 
 Arrays = dict[str, np.ndarray]
 
@@ -28,13 +29,21 @@ def upgrade_settings(settings: dict[str, Any], kind: str, version: int) -> dict[
         return {"loss": "regret"} | settings
     if kind == "set of labels":
         return {"counting": 1} | settings
+    for setting in settings.get("settings", [settings]):
+        setting.pop("room", None)  # a job buffer's fixed size
     if settings.get("agent") == "ppo":
         return settings | {"hyperparameters": {"demand_jobs": 0} | settings["hyperparameters"]}
     return settings
 
 
 def _dispatch_arrays(arrays: Arrays) -> Arrays:
-    """Format 1 kept a dispatch run's curves as one table, and had names of its own in the checkpoint."""
+    """Format 1 kept a dispatch run's curves as one table, and had names of its own in the checkpoint.
+
+    The weights of a scorer or a balancer had a last axis of length 1, and those of PPO one more level of names.
+    """
+    arrays = {
+        name.replace("/params/", "/"): x[..., 0] if EVOLVED_WEIGHTS.fullmatch(name) else x for name, x in arrays.items()
+    }
     curves = zip(("success_rate", "mean_response", "loss"), np.moveaxis(arrays.pop("curves"), -1, 0), strict=True)
     renamed = {re.sub("^epochs$", "chunks", re.sub("^members/", "states/", name)): x for name, x in arrays.items()}
     return renamed | {f"history/{name}": values for name, values in curves}
@@ -55,7 +64,7 @@ def upgrade_arrays(arrays: Arrays, metadata: dict[str, str]) -> Arrays:
     if "format" in metadata:
         return arrays
     if "curves" in arrays:
-        return _dispatch_arrays(dict(arrays))
+        return _dispatch_arrays(arrays)
     return _selector_checkpoint(dict(arrays)) if "rounds" in arrays else arrays
 
 

@@ -13,7 +13,7 @@ COST, OBJECTIVE, WORK = range(3)
 
 
 class Past(NamedTuple):
-    """For each problem, what every algorithm did so far, measured from the best on the same instance."""
+    """For each problem and algorithm, the sums of its regrets so far: its excess over the best on the same instance."""
 
     sums: np.ndarray  # [3, problems, algorithms]: cost, objective and work
     counts: np.ndarray  # [problems, algorithms]
@@ -62,7 +62,7 @@ def _at_random(state: None, requests: Requests, random: np.random.Generator) -> 
 
 
 def _round_robin(problems: int) -> Strategy:
-    """Each problem's requests take its algorithms in turn."""
+    """Round robin over the applicable algorithms, with a counter for each problem."""
 
     def select(turns: np.ndarray, requests: Requests, _: object) -> tuple[np.ndarray, None]:
         member = requests.problems[:, None] == np.arange(problems)
@@ -100,15 +100,15 @@ def oracle(examples: Examples) -> np.ndarray:
 def single_best(examples: Examples) -> np.ndarray:
     """For each problem, the one algorithm that is cheapest in hindsight on these very rows.
 
-    On a row where it does not apply, the applicable algorithm with the least mean regret stands in.
+    A row where it does not apply takes the applicable algorithm with the least mean regret.
     """
     choices = np.zeros(len(examples), int)
     for problem in np.unique(examples.problems):
         rows = examples.problems == problem
         regret = regrets(examples.costs[rows])
         applies = ~np.isnan(regret)
-        stand_in = best_allowed(-np.nansum(regret, axis=0) / np.maximum(applies.sum(axis=0), 1), applies)
-        totals = np.where(applies, regret, np.take_along_axis(regret, stand_in[:, None], axis=1)).sum(axis=0)
+        fallback = best_allowed(-np.nansum(regret, axis=0) / np.maximum(applies.sum(axis=0), 1), applies)
+        totals = np.where(applies, regret, np.take_along_axis(regret, fallback[:, None], axis=1)).sum(axis=0)
         best = best_allowed(-totals, applies.any(axis=0))
-        choices[rows] = np.where(applies[:, best], best, stand_in)
+        choices[rows] = np.where(applies[:, best], best, fallback)
     return choices

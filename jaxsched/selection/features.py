@@ -14,7 +14,6 @@ from jaxsched.batch.instance import Instance
 from jaxsched.batch.problems.problem import Problem
 from jaxsched.batch.problems.registry import PAPER_PROBLEMS
 from jaxsched.errors import InputError
-from jaxsched.runtime.control import map_rows_in_float64
 
 SHAPE = (
     "log_tasks",
@@ -35,53 +34,53 @@ SHAPE = (
 )
 WORTH = ("log_worth", "log_worth_per_task", "log_worth_per_choice", "log_worth_per_node")
 FEATURES = (*PAPER_PROBLEMS, *SHAPE, *WORTH)
+BLOCK_SIZES = 2**17  # task sizes that are described at once, which fit a core's cache
 WORTH_LIMIT = 25.0  # stands in for the infinite logarithm of a zero weight
 
 
 OwnFeatures = Callable[[Instance], Mapping[str, float]]
 
 
-def describe_arrays(problem: Problem, matrix: Any, tasks: Any, nodes: Any, capacity: Any) -> Any:
-    """`describe` for a batch's arrays, which are all NumPy's or all JAX's."""
-    xp = matrix.__array_namespace__()
+def _describe(problem: Problem, matrix: Any, tasks: Any, nodes: Any, capacity: Any) -> Any:
+    """`describe` for a batch's arrays."""
 
     def ratio(top: Any, bottom: Any, otherwise: float = 0.0) -> Any:
-        return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), otherwise)
+        return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), otherwise)
 
-    places, zero = xp.arange(matrix.shape[1])[None], xp.zeros(len(matrix))
+    places, zero = np.arange(matrix.shape[1])[None], np.zeros(len(matrix))
     real = places < tasks[:, None]
     sizes, node_spread, choice_gain = matrix, zero, zero
     if problem.unrelated:
-        exists = xp.arange(matrix.shape[2])[None] < nodes[:, None]
-        sizes, node_totals = xp.einsum("btn->bt", matrix) / nodes[:, None], xp.einsum("btn->bn", matrix)
+        exists = np.arange(matrix.shape[2])[None] < nodes[:, None]
+        sizes, node_totals = np.einsum("btn->bt", matrix) / nodes[:, None], np.einsum("btn->bn", matrix)
         node_spread = ratio(node_totals.std(axis=1, where=exists), node_totals.mean(axis=1, where=exists))
         least = matrix.min(axis=2, where=exists[:, None, :], initial=np.inf).sum(axis=1)
-        choice_gain = -xp.log(xp.maximum(ratio(least, sizes.sum(axis=1), 1.0), 1e-6))
+        choice_gain = -np.log(np.maximum(ratio(least, sizes.sum(axis=1), 1.0), 1e-6))
     mean = sizes.sum(axis=1) / tasks
     relative = ratio(sizes, mean[:, None], 1.0)
-    centred = xp.where(real, relative - 1, 0.0)
+    centred = np.where(real, relative - 1, 0.0)
     squares = centred * centred
-    spread = xp.sqrt(squares.sum(axis=1) / tasks)
-    spread = xp.where(spread < 1e-9, 0, spread)  # equal sizes, up to rounding
+    spread = np.sqrt(squares.sum(axis=1) / tasks)
+    spread = np.where(spread < 1e-9, 0, spread)  # equal sizes, up to rounding
     largest = relative.max(axis=1)
     unit, fill, large_items, spare_bin = mean, zero, zero, zero
     if problem.packing:
         bins = sizes.sum(axis=1) / capacity
-        nodes = xp.maximum(xp.ceil(bins * (1 - 1e-12)), 1)
+        nodes = np.maximum(np.ceil(bins * (1 - 1e-12)), 1)
         unit, fill, spare_bin = zero + 1, mean / capacity, nodes - bins
         large_items = (2 * sizes > capacity[:, None]).sum(axis=1) / tasks
     # The correlation of size with place in the list, which decides how well the rules that keep the order do.
-    trend = ratio((centred * places).sum(axis=1) / tasks, spread * xp.sqrt((tasks**2 - 1) / 12))
+    trend = ratio((centred * places).sum(axis=1) / tasks, spread * np.sqrt((tasks**2 - 1) / 12))
     shape = {
-        "log_tasks": xp.log(tasks),
-        "log_nodes": xp.log(nodes),
-        "log_tasks_per_node": xp.log(tasks / nodes),
+        "log_tasks": np.log(tasks),
+        "log_nodes": np.log(nodes),
+        "log_tasks_per_node": np.log(tasks / nodes),
         "spare_places": -tasks % nodes / nodes,
         "size_spread": spread,
-        "size_skew": xp.arcsinh(ratio((squares * centred).sum(axis=1) / tasks, spread**3)),
+        "size_skew": np.arcsinh(ratio((squares * centred).sum(axis=1) / tasks, spread**3)),
         "smallest_size": relative.min(axis=1, where=real, initial=np.inf),
-        "log_largest_size": xp.log(largest),
-        "log_largest_share": xp.log(largest * nodes / tasks),
+        "log_largest_size": np.log(largest),
+        "log_largest_share": np.log(largest * nodes / tasks),
         "size_trend": trend,
         "node_spread": node_spread,
         "log_choice_gain": choice_gain,
@@ -90,15 +89,16 @@ def describe_arrays(problem: Problem, matrix: Any, tasks: Any, nodes: Any, capac
         "spare_bin": spare_bin,
     }
     flags = [zero + (problem.name == name) for name in PAPER_PROBLEMS]
-    return xp.column_stack([*flags, *(shape[name] for name in SHAPE), unit])
+    return np.column_stack([*flags, *(shape[name] for name in SHAPE), unit])
 
 
 def describe(batches: Sequence[Instance]) -> np.ndarray:
     """A row for each instance: the features that need no weights, and last the objective's natural unit."""
     rows = []
     for batch in batches:
-        arrays = (np.asarray(array, float) for array in (batch.sizes, batch.tasks, batch.nodes, batch.capacity))
-        rows.append(map_rows_in_float64(describe_arrays, batch.kind, *arrays))
+        arrays = [np.asarray(array, float) for array in (batch.sizes, batch.tasks, batch.nodes, batch.capacity)]
+        step = max(BLOCK_SIZES // arrays[0][0].size, 1)
+        rows += [_describe(batch.kind, *(x[at : at + step] for x in arrays)) for at in range(0, len(batch), step)]
     return np.concatenate(rows)
 
 

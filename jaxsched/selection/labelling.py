@@ -67,7 +67,7 @@ def real_entries(batch: Instance) -> np.ndarray:
 
 
 def fingerprints(batch: Instance) -> np.ndarray:
-    """A number for each instance that only an instance with the same content shares."""
+    """A 64-bit hash of each instance's content."""
     prints = []
     for sizes, real, nodes, capacity in zip(batch.sizes, real_entries(batch), batch.nodes, batch.capacity, strict=True):
         content = f"{batch.problem} {int(nodes)} {float(capacity)}".encode() + sizes[real].astype("<f8").tobytes()
@@ -134,7 +134,7 @@ class Labels:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """The problems take turns, so that any stretch of rows is a fair mix, as a time partition is."""
+        """The rows of all the parts, interleaved by problem so that any stretch of them has the same mix."""
         if len({part.own_names for part in parts}) > 1:
             raise InputError("`features` must return the same names, in the same order, for every instance")
         columns: dict[str, Any] = {name: np.concatenate([vars(part)[name] for part in parts]) for name in _BY_ROW}
@@ -153,7 +153,7 @@ class Labels:
     def examples(self, work_unit: float | tuple[float, float] = 1.0, draws: int = DRAWS, seed: int = 0) -> Examples:
         """All instances with weights drawn as in the paper, `draws` times over. The cost is ln(1 + U).
 
-        A pair as `work_unit` gives each example its own, log-uniformly between the two.
+        If `work_unit` is a pair, each example draws its unit log-uniformly between the two.
         """
         check_work_unit(work_unit)
         if draws < 1 or not len(self):

@@ -1,4 +1,4 @@
-"""A folder of labelled instances, filled chunk by chunk so that a killed run goes on."""
+"""A folder of labelled instances, filled chunk by chunk so that a killed run can resume."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -20,8 +20,8 @@ from jaxsched.selection.features import OwnFeatures
 from jaxsched.selection.labelling import Labels, as_batches, check_feasible, fingerprints, real_entries, usable
 
 KIND = "set of labels"
-CHUNK = 1000  # instances in a file. A CPU labels one chunk at a time,
-ACCELERATOR_SIZES = 10**8  # and an accelerator enough to hold this many sizes: about 110 chunks of the paper's
+CHUNK = 1000  # instances in a file, and in a run of the pool on a CPU
+ACCELERATOR_SIZES = 10**8  # task sizes in a run of the pool on an accelerator: about 110 chunks of the paper's
 COUNTING = 2  # the version of the rule by which work is counted
 MAX_INSTANCES = 1_000_000
 
@@ -83,7 +83,7 @@ def _label(
 
 
 def _ranges(counts: Counts) -> list[list[int | None]]:
-    """One spelling of a count, a range or a mixture, so that equal settings compare equal."""
+    """A count, a range or a mixture as a list of ranges, so that equal settings compare equal."""
     spans = counts if isinstance(counts, list) else [counts if isinstance(counts, tuple) else (counts, counts)]
     return [[None if end is None else int(end) for end in span] for span in spans]
 

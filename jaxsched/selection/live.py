@@ -1,4 +1,4 @@
-"""Time partitions in which the chosen algorithms really run, and no others."""
+"""Time partitions that run the chosen algorithms on demand, instead of reading recorded outcomes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -30,7 +30,7 @@ def live_partition(
     work_unit: float,
     seed: int,
 ) -> tuple[Partition, Schedules]:
-    """A partition with a subsystem for each instance, and the place where its runs leave their assignments.
+    """A partition with a subsystem for each instance, and a dict that its runs fill with their assignments.
 
     `describe(batches, prices)` gives the features.
     """

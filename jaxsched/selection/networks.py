@@ -1,6 +1,5 @@
 """DN1 to DN3, and the losses that train them."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import chex
@@ -11,7 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Scalar
 
-from jaxsched.runtime.matrices import FULL_PRECISION
+from jaxsched.learn.networks import Dense
 
 Params = dict[str, Any]
 Row = Float[Array, " algorithms"]
@@ -34,10 +33,9 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "... inputs"]) -> Float[Array, "... algorithms"]:
-        dense = partial(nn.Dense, precision=FULL_PRECISION)
         for width in self.widths:
-            inputs = nn.relu(dense(width, kernel_init=nn.initializers.he_uniform())(inputs))
-        return dense(self.algorithms, kernel_init=nn.initializers.zeros)(inputs)
+            inputs = nn.relu(Dense(width, kernel_init=nn.initializers.he_uniform())(inputs))
+        return Dense(self.algorithms, kernel_init=nn.initializers.zeros)(inputs)
 
 
 def draw_key(random: np.random.Generator) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The DRL selector, which learns while it selects (HCCMS, Algorithms 5 and 6).
 
 Its choice and its update are pure functions whose random numbers the host draws beforehand. On recorded examples the
-driver scans them over the time partitions. A live system, whose algorithms run in between, calls them one at a time.
+driver scans them over the time partitions. A live system calls them in turn, and runs the chosen algorithms between.
 """
 
 from collections.abc import Callable
@@ -103,7 +103,7 @@ def _descend(agent: Trainable, batches: Experience, by_reward: Array, rate: Scal
 
 @jax.jit
 def _replay(memory: Experience, decisions: Array, fresh: Experience, rows: Array) -> tuple[Experience, Experience]:
-    """The next memory, and these rows of memory and `fresh` together, with regrets in units of their mean."""
+    """The memory with `fresh` appended, and the sampled `rows` of both, with regrets divided by their mean."""
     known = jax.tree.map(lambda *parts: jnp.concatenate(parts), memory, fresh)
     filled = jnp.arange(len(known.regret)) >= len(memory.regret) - decisions
     unit, batches = jnp.nanmean(jnp.where(filled[:, None], known.regret, jnp.nan)), take(known, rows)
@@ -112,10 +112,10 @@ def _replay(memory: Experience, decisions: Array, fresh: Experience, rows: Array
 
 
 class Online(Learner):
-    """Each subsystem pays for the first agent's favourite. The peers' choices run as trials, and all learn from them.
+    """Each subsystem uses the first agent's best-scored algorithm. The choices of its peers also run, as training data.
 
-    The peers are every agent's favourite and a draw from its policy, the delayed network, a random and a fixed
-    selector, and a frozen pre-trained network if the switches use one.
+    The peers are each agent's greedy and sampled choices, the delayed network, a random and a fixed selector, and a
+    frozen pre-trained network if the switches use one.
     """
 
     switches: Switches = static()
@@ -139,7 +139,7 @@ class Online(Learner):
         return np.array([*random.gumbel(size=(1 + self.switches.joint, *shape)), random.random(shape)], np.float32)
 
     def draw_samples(self, random: Generator, subsystems: int, decisions: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each agent and gradient step: rows of memory and the new decisions, and a coin for the feedback."""
+        """For each agent and gradient step: rows of memory and of the new decisions, and the kind of feedback."""
         old, agents = MEMORY * self.switches.replay, []
         for _ in range(1 + self.switches.joint):
             rows = old + random.integers(subsystems, size=(STEPS, BATCH))
@@ -164,7 +164,7 @@ class Online(Learner):
         picks = []
         for agent, gumbel in zip(state.agents, noise, strict=False):
             logits = jnp.where(applicable, networks.scores(agent.params, inputs), -jnp.inf)
-            favourites = logits == logits.max(axis=1, keepdims=True)  # all of them, for an untrained network
+            favourites = logits == logits.max(axis=1, keepdims=True)  # an untrained network ties on all
             picks += [best_allowed(gumbel, favourites), best_allowed(logits + gumbel, applicable)]
         frozen = [networks.scores(params, inputs) for params in (state.delayed, *self._teacher(teacher))]
         picks += [best_allowed(values, applicable) for values in (*frozen, noise[-1], self.fixed[None])]
@@ -267,7 +267,7 @@ def decide_in_order(
     def partition(index: int, number: int) -> tuple[np.ndarray, Generator]:
         random, first = default_rng((seed, index, 3, number)), number % partitions * subsystems
         if number == 0:
-            learner.draw_keys(random)  # `init` has taken these
+            learner.draw_keys(random)  # skip the draws that `init` made from the same generator
         return np.arange(first, min(first + subsystems, len(examples))), random
 
     shape = seeds, partitions + -partitions % CHUNK, subsystems  # whole chunks compile once

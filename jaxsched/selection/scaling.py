@@ -8,9 +8,9 @@ KNOTS = 65
 
 
 class Scaler(NamedTuple):
-    """Gives each feature twice, and then the share of features that are missing.
+    """Encodes each feature as a rank and as a standard score, and appends the share of features that are missing.
 
-    Its rank among the training values resolves the bulk of a heavy-tailed feature. Its standard score, compressed by
+    The rank among the training values resolves the bulk of a heavy-tailed feature. The standard score, compressed by
     arcsinh, keeps distances, also beyond the training range. A missing value becomes 0 in both: the training median
     and the training mean.
     """
@@ -18,7 +18,7 @@ class Scaler(NamedTuple):
     knots: np.ndarray  # [features, KNOTS] quantiles
     ranks: np.ndarray  # [features, KNOTS], with mean 0 and variance 1; tied values share their middle rank
     mean: np.ndarray  # [features]
-    spread: np.ndarray  # [features]; infinite for a feature that never varied, which silences it
+    spread: np.ndarray  # [features]; infinite for a feature that never varied, so that its input is 0
 
     @classmethod
     def fit(cls, features: np.ndarray) -> Self:

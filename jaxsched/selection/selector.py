@@ -1,4 +1,4 @@
-"""A trained selector, and its place in a run folder."""
+"""A trained selector, and how a run folder stores it."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -91,7 +91,7 @@ class Selector:
         return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()[:16]
 
     def scores_for(self, examples: Examples, name: str) -> np.ndarray:
-        """`scores` in the examples' columns, of which it may know only some. It ranks the other algorithms last."""
+        """`scores` in the order of the examples' algorithms. Those that the selector does not know rank last."""
         features = [each for each in self.feature_names if each in examples.feature_names]
         self.require(tuple(each for each in self.algorithms if each in examples.algorithms), tuple(features), name)
         scores = np.full((len(self), *examples.costs.shape), EXCLUDED, np.float32)

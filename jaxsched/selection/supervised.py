@@ -34,14 +34,14 @@ SMALL, LARGE = Recipe(64, 50, 0.002, 0.2), Recipe(256, 200, 0.004, 0.0)
 
 
 def regret_loss(logits: Row, regret: Row, applicable: Mask) -> Scalar:
-    """Mostly the expected regret, which is what the selector is judged by.
+    """The expected regret, which the selector is judged by, plus small classification and ranking terms.
 
-    Alone it has flat regions that trap a policy. The two kinds of label keep a gradient on every algorithm.
+    The expected regret has flat regions that trap a policy; the other two terms keep a gradient on every algorithm.
     """
-    stakes = jnp.mean(regret, where=applicable)
+    mean_regret = jnp.mean(regret, where=applicable)
     return (
         networks.policy_gradient_loss(logits, regret, applicable)
-        + 0.1 * stakes * networks.label_loss(logits, regret, applicable, applicable, softness=0.1)
+        + 0.1 * mean_regret * networks.label_loss(logits, regret, applicable, applicable, softness=0.1)
         + 0.1 * networks.ranking_loss(logits, regret, applicable)
     )
 
@@ -91,7 +91,7 @@ class Supervised(Learner):
 
 
 def _padded(table: np.ndarray) -> np.ndarray:
-    """With up to a quarter more rows, so that tables of about one size, such as folds, share compiled code."""
+    """The table padded by up to a quarter, so that tables of about one size, such as folds, share compiled code."""
     multiple = 2 ** max(len(table).bit_length() - 3, 11)
     return np.pad(table.astype(np.float32), ((0, -len(table) % multiple), (0, 0)))
 
@@ -101,8 +101,8 @@ def supervised_cohort(
 ) -> Cohort:
     inputs, regret = scaler(examples.features), regrets(examples.costs)
     # A row on which all algorithms tie, as on an instance that none solves, teaches nothing.
-    if (telling := np.nanmax(regret, axis=1) > 0).any():
-        inputs, regret = inputs[telling], regret[telling] / np.nanmean(regret[telling])
+    if (informative := np.nanmax(regret, axis=1) > 0).any():
+        inputs, regret = inputs[informative], regret[informative] / np.nanmean(regret[informative])
     count = len(regret)
     batch, chunk, rate, noise = SMALL if count < SMALL_TABLE else LARGE
     updates = chunk * -(-max(epochs * count, LEAST_STEPS * batch) // (batch * chunk))

@@ -102,7 +102,7 @@ def fit(
     watched = {name: rows for name, rows in (("train", examples), ("test", test)) if curves and rows is not None}
     names = examples.algorithms, examples.feature_names, examples.problem_names
     check_pretrained(config, pretrained, *names[:2])
-    # The seeds vote through one scaler. Fitting it reads no cost.
+    # All seeds share one scaler, which is fitted to the features alone.
     scaler = pretrained.scaler if pretrained else Scaler.fit(examples.features)
 
     def train(model: str, file: str, start: Selector | None = None) -> Selector:

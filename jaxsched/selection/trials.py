@@ -50,7 +50,7 @@ def as_strategy(entry: Any, algorithms: tuple[str, ...], pretrained: Selector | 
 
 
 def _votes(name: str, selector: Selector, examples: Examples) -> dict[str, Chosen]:
-    """A frozen selector needs no partitions. With several seeds, it is their vote; `NAME-seeds` is each alone."""
+    """A trained selector's choices by its seeds' mean score and, as `NAME-seeds`, those of each seed alone."""
     scores = selector.scores_for(examples, name)
     vote = {name: Chosen(best_allowed(scores.mean(axis=0, keepdims=True), examples.applicable))}
     return vote | ({f"{name}-seeds": Chosen(best_allowed(scores, examples.applicable))} if len(selector) > 1 else {})
@@ -111,7 +111,7 @@ def fold_of_each_row(examples: Examples) -> np.ndarray:
 def cross_validate(
     examples: Examples, config: SelectorConfig, folder: Path | None = None, progress: Progress | None = None
 ) -> dict[str, Chosen]:
-    """Each row is chosen for by selectors, scalers and baselines that saw only the other folds."""
+    """The choices for each row, made by selectors, scalers and baselines that saw only the other folds."""
     folds = fold_of_each_row(examples)
     records: dict[str, Chosen] = {}
     for fold in range(count := folds.max() + 1):

@@ -8,7 +8,7 @@ import pytest
 
 from jaxsched.learn import driver
 from jaxsched.learn.learner import Cohort, Learner
-from jaxsched.runtime import devices, native
+from jaxsched.runtime import devices
 
 
 class Estimate(NamedTuple):
@@ -28,17 +28,13 @@ class RunningMean(Learner):
         return state.mean
 
 
-class ThreadedMean(RunningMean):
-    uses_threads = True
-
-
 SAMPLES = np.random.default_rng(0).random((5, 11), np.float32)
 
 
-def cohort(samples, scale=1, kind=RunningMean):
+def cohort(samples, scale=1):
     """The first sample starts a member, and the other ten come in chunks of four."""
     return Cohort(
-        kind(np.float32(scale)),
+        RunningMean(np.float32(scale)),
         len(samples),
         updates=10,
         chunk=4,
@@ -48,9 +44,8 @@ def cohort(samples, scale=1, kind=RunningMean):
     )
 
 
-@pytest.mark.parametrize("kind", [RunningMean, ThreadedMean])
-def test_each_member_meets_each_of_its_batches_once(kind):
-    learned = driver.train([cohort(SAMPLES[:2], 1, kind), cohort(SAMPLES[2:], 3, kind)])
+def test_each_member_meets_each_of_its_batches_once():
+    learned = driver.train([cohort(SAMPLES[:2], 1), cohort(SAMPLES[2:], 3)])
     np.testing.assert_allclose(learned.weights, SAMPLES.mean(axis=1) * [1, 1, 3, 3, 3], rtol=1e-5)
     np.testing.assert_allclose(learned.history["sample"][:, 2], SAMPLES[:, 9:].mean(axis=1), rtol=1e-6)
     assert learned.history["done"].tolist() == [[4, 8, 10]] * 5
@@ -68,10 +63,9 @@ def test_a_stopped_run_resumes_to_the_same_result(tmp_path):
     np.testing.assert_equal(resumed, driver.train(cohorts))
 
 
-def test_an_accelerator_keeps_the_states_and_splits_a_block_that_does_not_fit(monkeypatch):
+def test_a_wide_block_keeps_its_states_on_the_device_and_is_split_if_it_does_not_fit(monkeypatch):
     expected, fetched, device_get = driver.train([cohort(SAMPLES)]), [], jax.device_get
     monkeypatch.setattr(devices, "workers", lambda: 1)
-    monkeypatch.setattr(native, "_accelerator_form", True)
     monkeypatch.setattr(jax, "device_get", lambda tree: fetched.append(tree) or device_get(tree))
 
     def cramped(rows, steps):
@@ -79,6 +73,6 @@ def test_an_accelerator_keeps_the_states_and_splits_a_block_that_does_not_fit(mo
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return cohort(SAMPLES).batches(rows, steps)
 
-    learned = driver.train([cohort(SAMPLES)._replace(batches=cramped)])
+    learned = driver.train([cohort(SAMPLES)._replace(batches=cramped, members_at_once=5)])
     np.testing.assert_allclose(learned.weights, expected.weights, rtol=1e-6)
     assert len(fetched[0]["sample"]) == 5 and not any(isinstance(tree, Estimate) for tree in fetched)

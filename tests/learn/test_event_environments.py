@@ -109,13 +109,25 @@ def test_each_stream_of_the_vector_environment_begins_anew_when_it_ends():
 
 
 @pytest.mark.slow
-def test_gymnasiums_checker_passes_and_too_little_room_is_not_silent():
+def test_gymnasiums_checker_passes_and_too_little_room_truncates_an_episode():
     env = js.DispatchEnv(WORKLOAD, js.Fleet([js.Group(2, discipline="shared")]), inputs="balancer", room=4)
     check_env(env, skip_render_check=True)
     env.reset(seed=0)
     with pytest.warns(js.InputWarning, match="room"):
-        while not env.step(0)[2]:
-            pass
+        while not (last := env.step(0))[3]:
+            assert last[4]["ended"] == last[4]["completed"] and not last[2]
+    assert last[4]["overflowed"]
+
+
+def test_the_jobs_energy_adds_up_to_that_of_a_fleet_that_draws_nothing_when_idle():
+    groups = [
+        js.Group(1, "io", 2, 2, discipline="shared", idle_watts=0, busy_watts=300),
+        js.Group(1, "compute", idle_watts=0, busy_watts=80),
+    ]
+    env = js.PureDispatchEnv(WORKLOAD, js.Fleet(groups), reward=lambda job: job.energy)
+    earned = play(env, 0, 0, lambda _, number: number % 2, 61)[2]
+    (row,) = js.compare("round-robin", WORKLOAD, js.Fleet(groups), streams=1, breakdown=False).rows
+    assert earned.sum() == pytest.approx(3.6e6 * row["energy_kwh"], rel=1e-4)
 
 
 def test_mistakes_are_named():

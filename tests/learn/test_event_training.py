@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 
 import jaxsched as js
-from jaxsched.learn import balancer, dqn, qlearning, replay
-from jaxsched.learn.networks import Network
+from jaxsched.learn import dqn, qlearning, replay
 from jaxsched.runtime import draws
 from jaxsched.runtime.runs import load_arrays
 from tests.learn.test_event_environments import FLEET, REPLICAS, WORKLOAD
@@ -32,33 +31,29 @@ def test_the_balancer_learns_to_shun_a_dead_machine_that_looks_idle(tmp_path):
     assert ours["failed"] < rule["failed"] / 4
     assert ours["real_balancer"] and ours["sees"].startswith("counts, weights, past responses")
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["fleet"]["outages"][0]["machine"] == 1
-    with pytest.raises(js.InputError, match="reads counts"):
-        js.export_onnx(tmp_path, tmp_path / "policy.onnx")
 
 
 def test_the_balancer_reads_no_length_deadline_type_or_backlog():
     model = js.dynamics(js.Workload(), js.Fleet.of(io=1, compute=2), tracks_jobs=True)
     seen = jax.eval_shape(lambda: model.observe(model.init(), jax.tree.map(lambda field: field[0], model.jobs())))
-    seen = jax.tree.map(lambda leaf: jnp.ones((*leaf.shape, 1), leaf.dtype), seen)
+    seen = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), seen)
     blind = seen._replace(**dict.fromkeys(["length", "deadline", "type", "backlog", "execution", "match"]))
-    policy = balancer.balancer(balancer.first_weights(jax.random.key(0)))
-    memory = jax.tree.map(lambda leaf: leaf[..., None], policy.init(None, 3))
-    assert jax.eval_shape(policy.act, policy.params, memory, blind, None)[1].shape == (1,)
+    policy = js.load_run(DATA / "run-format-1-balancer").policies[0]
+    assert jax.eval_shape(policy.act, policy.params, policy.init(None, 3), blind, None)[1].shape == ()
 
 
 def test_q_learning_neither_explores_nor_bootstraps_from_an_unusable_machine():
-    usable, values = np.tile([False, True, False, True], (400, 1)), np.tile([9.0, 1, 9, 2], (400, 1))
+    usable, values = jnp.array([False, True, False, True]), jnp.array([9.0, 1, 9, 2])
     die = draws.threefry((0, 0), np.arange(400), 0)[0]
-    now = dqn.StepInputs(**dict.fromkeys(dqn.StepInputs._fields) | {"explores": np.arange(400) < 300, "die": die})
-    chosen = np.asarray(dqn._choice(values, usable, now))
+    chosen = np.asarray(jax.vmap(dqn.epsilon_greedy, (None, None, 0, 0))(values, usable, np.arange(400) < 300, die))
     assert (chosen[300:] == 3).all() and np.bincount(chosen[:300]) == pytest.approx([0, 150, 0, 150], rel=0.2)
 
-    network, inputs = Network(4, 3), jnp.ones((1, 2))
+    network, inputs = qlearning.QNetwork(4, 3), jnp.ones((1, 2))
     state = qlearning.init(network, 2, 1, False, jax.random.key(0), masked=4)
-    q = np.asarray(network.values(state.target, inputs)[0])
+    q = np.asarray(qlearning.values(network, state.target, inputs)[0])
     new = replay.Transitions(inputs, inputs, jnp.zeros(1, int), jnp.ones(1), (q < q.max())[None])
     batch = replay.sample(replay.add(state.replay, 0, new), jnp.arange(1), masked=4)
-    loss = qlearning.learn(network, state, batch, 0.0, jnp.float32(0.5), None)[1]
+    loss = qlearning.learn(network, state, batch, 0.0, jnp.float32(0.5), None)[1]["loss"]
     assert float(loss) == pytest.approx((1 + 0.5 * np.sort(q)[-2] - q[0]) ** 2 / 2, rel=1e-5)
 
 
@@ -107,11 +102,20 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, agent, workloa
 
 
 @pytest.mark.slow
-def test_too_little_room_is_not_silent():
-    with pytest.warns(js.InputWarning, match="--room"):
-        js.train_dispatch(
-            "balancer", WORKLOAD, js.Fleet([js.Group(2, max_jobs=1)]), hyperparameters=SMALL["balancer"], room=2
-        )
+@pytest.mark.parametrize(
+    ("agent", "short"),
+    [
+        ("balancer", {"epochs": 1, "generations": 1, "episodes": 1, "episode_jobs": 700}),
+        ("dqn", {"epochs": 1, "epoch_steps": 700}),
+    ],
+)
+def test_training_drops_no_job_however_many_the_fleet_holds(agent, short):
+    """700 jobs of 1 s come at once to one shared core, so each ends after 700 s."""
+    trace, fleet = js.Trace.of(np.arange(700) * 1e-6, np.ones(700)), js.Fleet([js.Group(1, discipline="shared")])
+    last = js.train_dispatch(agent, trace, fleet, hyperparameters=short, held_out=trace).log[-1]
+    assert last["held_out_mean_response"] == pytest.approx(700, rel=1e-3)
+    # The Q-network's epoch is over before any job is.
+    assert last["mean_response"] == pytest.approx(700 if agent == "balancer" else np.nan, rel=1e-3, nan_ok=True)
 
 
 def stored_figures(run):

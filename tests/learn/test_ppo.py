@@ -31,9 +31,9 @@ def test_clipping_stops_only_a_move_that_has_gone_far_enough(ratio, advantage, s
 
 def test_demand_settles_at_a_machines_share_of_the_jobs_over_its_share_of_the_slots():
     """Two of three jobs match the first machine, which has a quarter of the slots. The last machine is unusable."""
-    slots, demand = np.array([[1], [3], [0]]), ppo.even_demand(None, 3)[:, None]
+    slots, demand = np.array([1, 3, 0]), ppo.even_demand(None, 3)
     for job in range(300):
-        match = np.arange(3)[:, None] == (job % 3 == 1)
+        match = np.arange(3) == (job % 3 == 1)
         demand = ppo.with_arrival(demand, SimpleNamespace(slots=slots, match=match), 50)
-    np.testing.assert_allclose(demand[:, 0] + 1, [(2 / 3) / (1 / 4), (1 / 3) / (3 / 4), 0], atol=0.01)
+    np.testing.assert_allclose(demand + 1, [(2 / 3) / (1 / 4), (1 / 3) / (3 / 4), 0], atol=0.01)
     assert np.isfinite(ppo.with_arrival(demand, SimpleNamespace(slots=0 * slots, match=match & False), 50)).all()

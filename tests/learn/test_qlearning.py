@@ -1,6 +1,7 @@
 """Losses against worked examples, and the learner on environments small enough to solve by hand."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,11 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import softmax
 
 import jaxsched as js
-from jaxsched.dispatch.engines.engine import Outcome
-from jaxsched.dispatch.machines import fleet_arrays
+from jaxsched.dispatch.engine.arrays import fleet_arrays
+from jaxsched.dispatch.engine.outcome import Outcome
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.learn import losses, qlearning, replay, rewards
-from jaxsched.learn.networks import Network
-from jaxsched.learn.qlearning import Imitation
-from jaxsched.runtime.matrices import small_matmul
+from jaxsched.learn.qlearning import Imitation, QNetwork
 
 LOGITS = st.lists(st.integers(-120, 120), min_size=4, max_size=4).map(lambda values: np.array(values, np.float32))
 
@@ -44,21 +43,14 @@ def test_cloning_loss():
 
 @pytest.mark.parametrize(("kind", "late"), [("deadline", 0), ("smooth", 0.5), ("both", 0.25)])
 def test_rewards(kind, late):
-    outcome = Outcome(
-        jnp.array([1, 0, 0, 0]), jnp.array([0.05, 0.2, 0, 0]), jnp.array([0.2, 0.2, 0, 0]), jnp.array([0, 0, 0, 1])
-    )
+    outcome = Outcome(*map(jnp.array, ([1, 0, 0, 0], [0.05, 0.2, 0, 0], [0.2, 0.2, 0, 0], [0, 0, 0, 1])))
     fleet = fleet_arrays(js.Fleet([js.Group(1), js.Group(1, speed=2)]), [""])
-    job = Job(0, jnp.array([0.4, 0.2, 0, 0.2]), 0, 0.25)
-    np.testing.assert_allclose(rewards.reward(kind, rewards.placed_job(fleet, job, outcome)), [0.8, late, 1, 0])
 
+    def earned(length, outcome):
+        ended = SimpleNamespace(job=Job(0, length, 0, 0.25), outcome=outcome, attempts=1)
+        return rewards.REWARDS[kind](rewards.placed_job(fleet, ended))
 
-def test_the_matrix_products_gradient():
-    left, right = jax.random.normal(jax.random.key(0), (3, 4)), jax.random.normal(jax.random.key(1), (4, 2))
-    ours, plain = (
-        jax.grad(lambda a, b, f=f: jnp.sin(f(a, b)).sum(), (0, 1))(left, right) for f in (small_matmul, jnp.matmul)
-    )
-    for one, other in zip(ours, plain, strict=True):
-        np.testing.assert_allclose(one, other, rtol=1e-5)
+    np.testing.assert_allclose(jax.vmap(earned)(jnp.array([0.4, 0.2, 0, 0.2]), outcome), [0.8, late, 1, 0])
 
 
 # Two states. Action 0 stays and action 1 switches; only staying in the second state pays.
@@ -70,7 +62,7 @@ CHAIN = replay.Transitions(
 
 @pytest.mark.parametrize("dueling", [False, True])
 def test_q_values_of_a_two_state_chain(dueling):
-    network = Network(2, 16, dueling)
+    network = QNetwork(2, 16, dueling)
     learner = qlearning.init(network, 2, 4, False, jax.random.key(0))
     learner = learner._replace(replay=replay.add(learner.replay, 0, CHAIN))
 
@@ -79,24 +71,24 @@ def test_q_values_of_a_two_state_chain(dueling):
         learner, _ = qlearning.learn(network, learner, batch, 0.01 * (1 - step / 3000), 0.5, Imitation(0, False, 0))
         return learner._replace(target=optax.periodic_update(learner.agent.weights, learner.target, step, 50))
 
-    q = network.apply({"params": jax.lax.fori_loop(0, 3000, update, learner).agent.weights}, STATES)
+    q = qlearning.values(network, jax.lax.fori_loop(0, 3000, update, learner).agent.weights, STATES)
     np.testing.assert_allclose(q, [[0.5, 1], [2, 0.5]], atol=0.01)
 
 
-NETWORK = Network(2, 8, dueling=True)
+NETWORK = QNetwork(2, 8, dueling=True)
 init = jax.jit(lambda seed: qlearning.init(NETWORK, 2, 4, True, jax.random.key(seed)))
 clone, learn = (jax.jit(partial(function, NETWORK)) for function in (qlearning.clone, qlearning.learn))
 
 
 @jax.jit
 def expert_logits(expert):
-    return qlearning.expert_network(NETWORK).apply({"params": expert.weights}, STATES)
+    return qlearning.values(qlearning.expert_network(NETWORK), expert.weights, STATES)
 
 
 @jax.jit
 def divergence(agent, expert):
     return jax.vmap(losses.imitation_loss)(
-        NETWORK.apply({"params": agent.weights}, STATES), expert_logits(expert)
+        qlearning.values(NETWORK, agent.weights, STATES), expert_logits(expert)
     ).mean()
 
 

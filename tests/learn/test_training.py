@@ -8,14 +8,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 
 import jaxsched as js
 from jaxsched.learn import scorer
 from jaxsched.learn.dqn_settings import QLearning
-from jaxsched.learn.networks import encode
+from jaxsched.learn.features import encode
 from jaxsched.learn.registry import configure
 from jaxsched.learn.training import load_run
 from jaxsched.runtime import devices
@@ -48,12 +47,6 @@ def test_ppo_learns_to_beat_the_best_rule_and_serves_another_fleet_size(tmp_path
     js.train_dispatch("ppo", SKEWED, hyperparameters={"epochs": 3}, out=tmp_path)
     ours, rule = js.compare([tmp_path, "triage"], SKEWED, streams=8).rows
     assert ours["success_rate"] > rule["success_rate"] + 0.005 and ours["mean_response"] < 1.05 * rule["mean_response"]
-    js.export_onnx(tmp_path, tmp_path / "ppo.onnx")
-    job = {"backlog": [0.3, 0, 0], "execution": [0.2, 0.4, 0.2], "length": 0.2, "deadline": 0.25, "gap": 0.1}
-    inputs = {name: np.array(value, np.float32) for name, value in job.items()}
-    inputs |= {"match": np.array([True, False, True]), "slots": np.ones(3, np.int32)}
-    inputs |= {"memory": np.zeros(0, np.float32), "machine_memory": np.zeros((1, 3), np.float32)}
-    assert onnxruntime.InferenceSession(tmp_path / "ppo.onnx").run(["machine"], inputs)[0] == 2
     twice = SKEWED.scaled(2), js.Fleet.of(io=10, compute=10)
     ours, rule = js.compare([tmp_path, "earliest-finish"], *twice, streams=8).rows
     assert ours["success_rate"] > rule["success_rate"] + 0.1
@@ -93,7 +86,13 @@ def test_the_command_reads_a_reward_from_a_file(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("reward", "cause"),
-    [(lambda job: 1 if job.success else 0, "jnp.where"), (lambda job: job.wait[None], "one number"), ("x", "function")],
+    [
+        (lambda job: 1 if job.success else 0, "Python's `if`.*jnp.where"),
+        (lambda job: -job.latency, "reads job.latency, and a job has only length"),
+        (lambda job: job.wait + None, "it gave TypeError"),
+        (lambda job: job.wait[None], "one number"),
+        ("x", "function"),
+    ],
 )
 def test_a_bad_reward_is_refused(reward, cause):
     with pytest.raises(js.InputError, match=cause):
@@ -146,7 +145,11 @@ def test_the_shipped_scorer_serves_any_size_and_time_scale():
 def test_the_guard_holds_bad_weights_near_earliest_finish():
     shipped = scorer.shipped()
     perverse = shipped.params | {"output": -10 * shipped.params["output"]}
-    policies = [scorer.scorer(perverse, "bare"), dataclasses.replace(shipped, params=perverse), "earliest-finish"]
+    policies = [
+        dataclasses.replace(scorer.scorer(scorer.ScoreNetwork(), perverse), name="bare"),
+        dataclasses.replace(shipped, params=perverse),
+        "earliest-finish",
+    ]
     bare, guarded, rule = (row["mean_response"] for row in js.compare(policies, SKEWED, streams=8).rows)
     assert bare > 1.5 * rule and guarded < 1.05 * rule
 
@@ -171,14 +174,14 @@ TINY = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", TINY)
-def test_the_accelerators_form_in_64_bit_mode_trains_as_the_cpus(monkeypatch, as_on_a_gpu, agent):
+def test_seeds_in_one_block_and_in_64_bit_mode_train_as_they_do_alone(monkeypatch, agent):
     def curves():
         training = js.train_dispatch(agent, js.Workload(8), THREE, seeds=2, hyperparameters=TINY[agent])
         return [[row["loss"], row["mean_response"]] for row in training.curves]
 
     expected = curves()
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
-    with as_on_a_gpu(), jax.enable_x64(True):
+    with jax.enable_x64(True):
         np.testing.assert_allclose(curves(), expected, rtol=2e-3, atol=1e-5)
 
 
@@ -282,5 +285,12 @@ def test_the_paper_preset_is_as_printed():
 def test_the_raw_inputs_are_the_papers_state():
     model = js.dynamics(js.Workload(), js.Fleet.of(io=1, compute=1))
     job = jax.tree.map(lambda field: field[0], model.jobs())._replace(gap=0.05, length=0.2, type=0)
-    observation = jax.tree.map(lambda field: field[..., None], model.observe(model.step(model.init(), job, 1)[0], job))
-    np.testing.assert_allclose(encode("raw", observation, 0.2)[0], [0, 0.35, 1, -1, 0.2, 0.25], rtol=1e-6)
+    observation = model.observe(model.step(model.init(), job, 1)[0], job)
+    np.testing.assert_allclose(encode("raw", observation, 0.2), [0, 0.35, 1, -1, 0.2, 0.25], rtol=1e-6)
+
+
+def test_a_trained_policy_acts_inside_another_policy():
+    trained = load_run(DATA / "run-format-1-airl").policies[0]
+    outer = js.Policy(lambda params, memory, seen, key: trained.act(params, memory, seen, key), params=trained.params)
+    rows = js.compare([trained, outer], js.Workload(jobs=200), streams=4, breakdown=False).rows
+    assert rows[0]["mean_response"] == rows[1]["mean_response"]

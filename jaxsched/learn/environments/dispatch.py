@@ -1,5 +1,7 @@
 """The dispatch model as a pure environment. A step places one job, or one attempt at it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,26 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxsched.dispatch.analysis.load import with_defaults
-from jaxsched.dispatch.engines.engine import COMPLETED
-from jaxsched.dispatch.machines import Machines, fleet_arrays, per_machine, slowdowns
-from jaxsched.dispatch.model.checks import check_number
+from jaxsched.dispatch.engine.choice import most_held
+from jaxsched.dispatch.machines import slowdowns
+from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation
-from jaxsched.dispatch.rollout import peek, place
-from jaxsched.dispatch.workloads.generated import Workload, draw_jobs
-from jaxsched.dispatch.workloads.jobs import Job, with_estimates
+from jaxsched.dispatch.workloads.generated import Workload, draw_job
+from jaxsched.dispatch.workloads.jobs import Job, with_estimate
 from jaxsched.dispatch.workloads.trace import Trace, looped
 from jaxsched.errors import InputError
-from jaxsched.learn.decisions import EventDecisions
 from jaxsched.learn.environments.pure import Info, PureEnv, action_index
-from jaxsched.learn.episodes import Setting, time_unit
+from jaxsched.learn.episodes import Setting
+from jaxsched.learn.features import encode, encoded_size
 from jaxsched.learn.learner import take
-from jaxsched.learn.networks import encode, input_size
-from jaxsched.learn.rewards import Reward, check_reward, earning, placed_job, reward
+from jaxsched.learn.rewards import Reward, check_reward
+from jaxsched.learn.simulator import Episode, Simulator
+from jaxsched.runtime.kernels.call import kernel
 
 FIRST_RANDOM_STREAM = 2**30  # far past those that `compare` scores
 INPUTS = ("bounded", "balancer")
@@ -47,8 +48,8 @@ class DispatchState(struct.PyTreeNode):
     time: Array  # steps taken in this episode
     seed: Array
     stream: Array  # of the jobs; on a trace, the first job
-    job: Job  # the next to arrive, with fields of shape [1]
-    engine: Any  # the engine's state before that job arrives; of the event engine, a `Paused` one
+    episode: Episode
+    overflowed: Array  # whether the fleet has held more jobs than `room`
     action_mask: Array  # [machines] which are usable
 
 
@@ -75,7 +76,8 @@ class PureDispatchEnv(PureEnv):
         reward: "deadline", "smooth", "both", or a JAX function of one placed job, as `train_dispatch` takes.
         estimate_error: The log deviation of the length estimates that the agent is shown.
         inputs: "bounded", or "balancer" for an observation of only what a real load balancer knows.
-        room: The most jobs that the event engine can hold at once. `info["overflowed"]` counts those that it could not.
+        room: The most jobs that the fleet can hold at once; by default, all of an episode's. Less makes a step faster,
+            and an episode that needs more is truncated there, with `info["overflowed"]` set.
     """
 
     def __init__(
@@ -92,13 +94,16 @@ class PureDispatchEnv(PureEnv):
         check_reward(reward, fleet.is_llm)
         if inputs not in INPUTS:
             raise InputError(f"inputs must be one of {', '.join(INPUTS)}, not {inputs!r}")
-        setting = Setting(source, fleet, estimate_error, room=room)
+        if room is not None:
+            check_number("room", room, 1, MAX_HELD_JOBS, whole=True)
+        setting = Setting(source, fleet, estimate_error)
         setting.check()
-        self.workload, self.fleet, self._reward, self._estimate_error = source, fleet, reward, estimate_error
-        self._engine = setting.engine(tracks_jobs=inputs == "balancer" or fleet.needs_events)
-        self._inputs, self._unit = inputs, time_unit(setting)
-        self.num_actions, self.obs_shape = fleet.machines, (input_size(inputs, fleet.machines),)
-        params = DispatchParams(source.jobs, speeds=None if fleet.is_llm else np.float32(per_machine(fleet, "speed")))
+        self.workload, self.fleet, self.time_unit = source, fleet, setting.time_unit()
+        self._inputs, self._estimate_error = inputs, estimate_error
+        held = room or min(most_held(fleet, source.jobs), MAX_HELD_JOBS)
+        self._given = setting.simulator(reward, inputs == "balancer" or fleet.needs_events, held)
+        self.num_actions, self.obs_shape = fleet.machines, (encoded_size(inputs, fleet.machines),)
+        params = DispatchParams(source.jobs, speeds=None if fleet.is_llm else self._given.fleet.speed)
         if isinstance(source, Trace):
             self.default_params = params.replace(trace=jax.device_put(looped(source, np.arange(source.jobs))))
         else:
@@ -106,78 +111,78 @@ class PureDispatchEnv(PureEnv):
             mix = None if source.generator else np.array(list(source.mix.values()), np.float32)
             self.default_params = params.replace(rate=rate, mix=mix, deadline=deadline)
 
-    def _machines(self, params: DispatchParams) -> Machines:
-        machines = fleet_arrays(self.fleet, self.workload.types)
+    def _simulator(self, params: DispatchParams) -> Simulator:
         if params.speeds is None:
-            return machines
+            return self._given
         if self.fleet.is_llm:
             raise InputError("params.speeds must be None on an LLM fleet; give its groups their speeds")
-        speed = _float32("speeds", params.speeds, (self.num_actions,))[:, None]
-        slowdown = slowdowns(self.fleet, self.workload.types).astype(np.float32)[..., None]
-        return machines._replace(speed=speed, pace=slowdown / speed[None])
+        speed = _float32("speeds", params.speeds, (self.num_actions,))
+        pace = slowdowns(self.fleet, self.workload.types).astype(np.float32) / speed[None]
+        return self._given.replace(fleet=self._given.fleet._replace(speed=speed, pace=pace))  # type: ignore[no-any-return]
 
-    def _generated_job(self, source: Workload, seed: Array, stream: Array, time: Array, params: DispatchParams) -> Job:
-        # XLA rounds products of constants, and of scalars, unlike those in `compare`. Hence the barrier, and two jobs.
+    def _generated_job(
+        self, source: Workload, seed: Array, stream: Array, number: Array, params: DispatchParams
+    ) -> Job:
+        # Without the barrier XLA would fold these constants, and round their products unlike `compare`.
         rates = jax.lax.optimization_barrier(source.rates())
         if params.rate is not None:
             rates = rates._replace(mean_gap=1 / _float32("rate", params.rate))
         if params.mix is not None:
             totals = _float32("mix", params.mix, (len(source.types),)).cumsum()
             rates = rates._replace(thresholds=totals[:-1] / totals[-1])
-        return take(draw_jobs(source, rates, seed, stream[None], time, 2), 0)
+        return draw_job(rates, source.law, seed, stream, number)
 
-    def _recorded_job(self, source: Trace, stream: Array, time: Array, params: DispatchParams) -> Job:
-        row = (stream % source.jobs + time) % source.jobs
-        job = jax.tree.map(lambda column: jnp.asarray(column)[row][None], params.trace)
+    def _recorded_job(self, source: Trace, stream: Array, number: Array, params: DispatchParams) -> Job:
+        row = (stream % source.jobs + number) % source.jobs
+        job = jax.tree.map(lambda column: jnp.asarray(column)[row], params.trace)
         if params.rate is None:
             return job
         own_rate = np.float32(source.jobs / max(source.arrival[-1], 1e-9))
         return job._replace(gap=job.gap * (own_rate / _float32("rate", params.rate)))
 
-    def _job(self, seed: Array, stream: Array, time: Array, params: DispatchParams) -> Job:
-        """Job `time` of a stream that never ends, so an episode's last observation is a true next state."""
+    def _job(self, seed: Array, stream: Array, params: DispatchParams, number: Array) -> Job:
+        """A FIFO fleet's jobs never end, so that an episode's last observation is a true next state."""
         if params.mix is not None and self.default_params.mix is None:
             raise InputError("a trace or a generator gives its jobs their types, so params.mix must be None")
         if isinstance(self.workload, Trace):
-            job = self._recorded_job(self.workload, stream, time, params)
+            job = self._recorded_job(self.workload, stream, number, params)
         else:
-            job = self._generated_job(self.workload, seed, stream, time, params)
+            job = self._generated_job(self.workload, seed, stream, number, params)
         if params.deadline is not None:
-            job = job._replace(deadline=_float32("deadline", params.deadline)[None])
+            job = job._replace(deadline=_float32("deadline", params.deadline))
         if self._estimate_error:
-            error = np.float32(self._estimate_error)
-            job = take(with_estimates(take(job, None), error, seed, stream[None], time), 0)
-        return job._replace(gap=jnp.where(time > 0, job.gap, 0))
+            job = with_estimate(job, np.float32(self._estimate_error), seed, stream, number)
+        gap = jnp.where(number > 0, job.gap, 0)
+        ended = (number >= params.max_steps_in_episode) & self.fleet.needs_events
+        return job._replace(gap=jnp.where(ended, np.float32(np.inf), gap))
 
-    def _episode_job(self, seed: Array, stream: Array, params: DispatchParams, numbers: Array) -> Job:
-        job = self._job(seed, stream, numbers[0], params)
-        return job._replace(gap=jnp.where(numbers < params.max_steps_in_episode, job.gap, jnp.inf))
-
-    def _decisions(self, seed: Array, stream: Array, params: DispatchParams) -> EventDecisions:
-        supply = Partial(self._episode_job, seed, stream, params)
-        return EventDecisions(self._engine, self._machines(params), earning(self._reward), supply)
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """An engine with a job buffer runs as a kernel, since `vmap` would copy the buffer at every event."""
+        if not self._given.engine.capacity:
+            return function(*arguments)
+        return take(kernel(function)(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], arguments)), 0)
 
     def _observed(self, state: DispatchState, params: DispatchParams) -> tuple[Array, DispatchState]:
         """The state's observation, and the state with its mask."""
         seen = self.policy_observation(state, params)
-        return self.encode(seen), state.replace(action_mask=seen.slots > 0)
+        return self.encode(seen), state.replace(action_mask=seen.usable)
 
     def reset_stream(self, seed: ArrayLike, stream: ArrayLike, params: Any = None) -> tuple[Array, DispatchState]:
         """`reset` to the jobs that `compare(seed=seed)` runs as `stream`. A trace loops from its job `stream`."""
-        return self.reset_apart(seed, stream, stream, params)
+        return self.reset_with_outages(seed, stream, stream, params)  # type: ignore[no-any-return]
 
-    def reset_apart(self, seed: ArrayLike, stream: ArrayLike, outages: ArrayLike, params: Any) -> Any:
+    @partial(jax.jit, static_argnums=0)
+    def reset_with_outages(self, seed: ArrayLike, stream: ArrayLike, outages: ArrayLike, params: Any) -> Any:
         """`reset_stream` to the jobs of one stream, and the random `outages` of another."""
         params = params or self.default_params
         check_number("params.max_steps_in_episode", params.max_steps_in_episode, 1, self.workload.jobs, whole=True)
-        seed, stream, time = jnp.asarray(seed, jnp.uint32), jnp.asarray(stream, jnp.int32), jnp.int32(0)
-        if self.fleet.needs_events:
-            decisions = self._decisions(seed, stream, params)
-            idle = decisions.resumed(decisions.idle(1, seed, outages))
-            job = idle.job
-        else:
-            idle, job = self._engine.init(self._machines(params), 1), self._job(seed, stream, time, params)
-        return self._observed(DispatchState(time, seed, stream, job, idle, jnp.ones(self.num_actions, bool)), params)
+        seed, stream = jnp.asarray(seed, jnp.uint32), jnp.asarray(stream, jnp.int32)
+
+        def start(seed: Array, stream: Array, outages: Array) -> Episode:
+            return self._simulator(params).start(partial(self._job, seed, stream, params), seed, outages)
+
+        episode, usable = self._call(start, seed, stream, outages), jnp.ones(self.num_actions, bool)
+        return self._observed(DispatchState(jnp.int32(0), seed, stream, episode, jnp.bool(False), usable), params)
 
     def reset_env(self, key: Array, params: DispatchParams) -> tuple[Array, DispatchState]:
         seed, bits = jax.random.bits(key, (2,), jnp.uint32)
@@ -186,38 +191,34 @@ class PureDispatchEnv(PureEnv):
     def step_env(
         self, key: Array, state: DispatchState, action: ArrayLike, params: DispatchParams
     ) -> tuple[Array, DispatchState, Array, Array, Info]:
-        machines, job, machine = self._machines(params), state.job, action_index(action, self.num_actions)[None]
-        if self.fleet.needs_events:
-            return self._step_events(state, machine, params)
-        engine, _, outcome = place(self._engine, machines, state.engine, job, lambda _: (None, machine))
-        outcome, time = outcome.checked(machines.size), state.time + 1
-        state = state.replace(time=time, job=self._job(state.seed, state.stream, time, params), engine=engine)
-        success, completed = outcome.succeeded(job.deadline), jnp.asarray(outcome.status) == COMPLETED
-        info = take({"response": outcome.response, "success": success, "completed": completed}, 0)
-        earned = reward(self._reward, placed_job(machines, job, outcome))[0]
-        return self.get_obs(state, params), state, earned, jnp.asarray(False), info
+        simulator = self._simulator(params)
 
-    def _step_events(self, state: DispatchState, machine: Array, params: DispatchParams) -> Any:
-        decisions = self._decisions(state.seed, state.stream, params)
-        paused, _, earned, fates = decisions.decide(state.engine, None, lambda _: (None, machine))
-        info = {"ended": fates.jobs, "completed": fates.completed, "success": fates.successes}
-        info |= {"response": fates.response, "overflowed": paused.state.overflowed}
-        state = state.replace(time=state.time + 1, job=paused.job, engine=paused)
-        return *self._observed(state, params), earned[0], paused.over[0], take(info, 0)
+        def step(episode: Episode, machine: Array, seed: Array, stream: Array) -> Any:
+            return simulator.step(episode, machine, partial(self._job, seed, stream, params))
+
+        machine = action_index(action, self.num_actions)
+        episode, reward, ended = self._call(step, state.episode, machine, state.seed, state.stream)
+        state = state.replace(time=state.time + 1, episode=episode, overflowed=state.overflowed | (ended.overflows > 0))
+        if self.fleet.needs_events:
+            info = {"ended": ended.jobs, "completed": ended.completed, "success": ended.successes}
+            info["response"] = ended.response
+        else:
+            info = {"completed": ended.completed > 0, "success": ended.successes > 0}
+            info["response"] = ended.response + ended.lost_after
+        info["overflowed"] = state.overflowed
+        return *self._observed(state, params), reward, simulator.is_over(episode), info
 
     def is_truncated(self, state: DispatchState, params: DispatchParams) -> Array:
-        return jnp.asarray(False) if self.fleet.needs_events else super().is_truncated(state, params)
+        return state.overflowed if self.fleet.needs_events else state.overflowed | super().is_truncated(state, params)
 
     def policy_observation(self, state: DispatchState, params: Any = None) -> Observation:
         """The arriving job and the fleet, in seconds, as `compare` shows them to a `Policy`."""
-        fleet_state = state.engine.state if self.fleet.needs_events else state.engine
-        seen = peek(self._engine, self._machines(params or self.default_params), fleet_state, state.job)
-        return jax.tree.map(lambda leaf: leaf[..., 0], seen)
+        seen = self._simulator(params or self.default_params).observe(state.episode)
+        return jax.tree.map(jnp.asarray, seen)  # type: ignore[no-any-return]
 
     def encode(self, observation: Observation) -> Array:
         """A `Policy`'s observation as this environment's vector, so that `compare` can run an agent trained here."""
-        one_stream = jax.tree.map(lambda leaf: leaf[..., None], observation)
-        return encode(self._inputs, one_stream, jnp.asarray(self._unit))[0]
+        return encode(self._inputs, observation, jnp.asarray(self.time_unit))
 
     def get_obs(self, state: DispatchState, params: Any = None, key: Array | None = None) -> Array:
         """The observation of a state."""

@@ -29,12 +29,12 @@ RENDERING = {"render_modes": ["ansi"], "render_fps": 4}
 
 
 @jax.jit
-def _choose_places(places: Any, new: Any, old: Any) -> Any:
-    return jax.vmap(lambda marked, *states: jax.tree.map(partial(jnp.where, marked), *states))(places, new, old)
+def _where_marked(marked: Any, new: Any, old: Any) -> Any:
+    return jax.vmap(lambda flag, *states: jax.tree.map(partial(jnp.where, flag), *states))(marked, new, old)
 
 
 class Streams:
-    """Episodes in `count` places. Since `seed` was set, episode e of place i is stream e x `count` + i."""
+    """`count` environments. Since `seed` was set, episode e of environment i is stream e x `count` + i."""
 
     def __init__(self, count: int, env: PureDispatchEnv, device: str, render_mode: str | None) -> None:
         check_number("num_envs x jobs", count * env.workload.jobs, 1, MAX_RECORDS, whole=True)
@@ -42,8 +42,8 @@ class Streams:
             raise InputError(f"render_mode must be None or 'ansi', not {render_mode!r}")
         self.count, self.env, self.device, self.seed = count, env, device, 0
         self.state: Any = None
-        self.episodes, self.ended = np.zeros(count, np.int64), np.ones(count, bool)
-        # On the event engine, episodes take unequal numbers of steps, and they terminate instead of being truncated.
+        self.episodes = np.zeros(count, np.int64)
+        self.terminated, self.truncated = np.ones(count, bool), np.zeros(count, bool)
         self.has_events = env.fleet.needs_events
         self.observation_space = gymnasium.spaces.Box(-1, 1, env.obs_shape, np.float32)
         self.action_space = gymnasium.spaces.Discrete(env.num_actions)
@@ -56,15 +56,23 @@ class Streams:
 
     @cached_property
     def _begin(self) -> Callable[..., Any]:
-        return jax.jit(jax.vmap(self.env.reset_apart, (None, 0, 0, None)))
+        return jax.jit(jax.vmap(self.env.reset_with_outages, (None, 0, 0, None)))
 
     @cached_property
     def _advance(self) -> Callable[..., Any]:
-        return jax.jit(jax.vmap(partial(self.env.step_env, None), (0, 0, None)), donate_argnums=0)  # type: ignore[arg-type]
+        def step(state: Any, action: Any, params: Any) -> Any:
+            observation, state, reward, terminated, info = self.env.step_env(None, state, action, params)  # type: ignore[arg-type]
+            return state, (observation, reward, terminated, self.env.is_truncated(state, params), info)
+
+        return jax.jit(jax.vmap(step, (0, 0, None)), donate_argnums=0)
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled functions do not pickle, and are made again when they are next used."""
         return {name: value for name, value in vars(self).items() if name not in ("_begin", "_advance")}
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated  # type: ignore[no-any-return]
 
     @property
     def started(self) -> bool:
@@ -75,14 +83,15 @@ class Streams:
             self.seed, self.episodes[:] = int(entropy.integers(2**32)) if seed is None else seed % 2**32, 0
         return self.restart(np.ones(self.count, bool))
 
-    def restart(self, places: np.ndarray) -> np.ndarray:
-        """Begin the next episode in the marked `places`, and return their observations among others."""
+    def restart(self, marked: np.ndarray) -> np.ndarray:
+        """Begin the next episode in the `marked` environments. Only their rows of the observations mean anything."""
         streams = (self.episodes * self.count + np.arange(self.count)).astype(np.int32)
         # A trace has one stream of jobs: itself, from its first job.
         of_jobs = 0 * streams if isinstance(self.env.workload, Trace) else streams
         observation, state = self._begin(np.uint32(self.seed), *self._on_device((of_jobs, streams)), self.params)
-        self.state = state if places.all() else _choose_places(places, state, self.state)
-        self.episodes, self.ended = self.episodes + places, self.ended & ~places
+        self.state = state if marked.all() else _where_marked(marked, state, self.state)
+        self.episodes += marked
+        self.terminated, self.truncated = self.terminated & ~marked, self.truncated & ~marked
         return np.array(observation)
 
     def mask(self) -> dict[str, np.ndarray]:
@@ -90,7 +99,7 @@ class Streams:
         return {"action_mask": np.array(self.state.action_mask, np.int8)} if self.has_events else {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        """A place whose episode has ended stands still, and earns nothing."""
+        """The results mean nothing for an environment whose episode had already ended."""
         if self.ended.all():
             raise gymnasium.error.ResetNeeded(NOT_STARTED)
         chosen, last = np.asarray(actions).reshape(-1), self.env.num_actions - 1
@@ -98,17 +107,16 @@ class Streams:
             raise InputError(
                 f"an action is a machine from 0 to {last} for each of {self.count} streams, not {actions!r}"
             )
-        observation, self.state, earned, over, info = self._advance(self.state, chosen.astype(np.int32), self.params)
-        observation, earned, info = jax.tree.map(np.array, (observation, earned, info))
-        self.ended = np.array(over) if self.has_events else np.asarray(self.state.time) == self.env.workload.jobs
-        if self.has_events and info["overflowed"][self.ended].any():
-            message = "an episode held more jobs than its room, and rejected those; pass a larger room"
+        self.state, results = self._advance(self.state, chosen.astype(np.int32), self.params)
+        observation, earned, self.terminated, self.truncated, info = jax.tree.map(np.array, results)
+        if info["overflowed"].any():
+            message = "an episode was truncated because it held more jobs than its room; pass a larger room, or none"
             warnings.warn(message, InputWarning, stacklevel=3)
         return observation, earned, info
 
     def endings(self) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each place's episode has terminated, and whether it was truncated."""
-        return self.ended & self.has_events, self.ended & (not self.has_events)
+        """Whether each environment's episode has terminated, and whether it was truncated."""
+        return self.terminated.copy(), self.truncated.copy()
 
     def describe(self, stream: int) -> str:
         """The arriving job, and what each machine would make of it."""
@@ -119,7 +127,7 @@ class Streams:
         size = f"length {seen.length:.3g} s" if seen.input_tokens is None else f"{seen.input_tokens} input tokens"
         lines = [f"{'step' if self.has_events else 'job'} {state.time}: {size}, deadline {seen.deadline:.3g} s"]
         for machine, (wait, response) in enumerate(zip(seen.wait.tolist(), seen.response.tolist(), strict=True)):
-            forecast = f"wait {wait:.3g} s, response {response:.3g} s" if seen.slots[machine] else "not usable"
+            forecast = f"wait {wait:.3g} s, response {response:.3g} s" if seen.usable[machine] else "not usable"
             lines.append(f"machine {machine}: {forecast}")
         return "\n".join(lines)
 
@@ -162,9 +170,9 @@ class DispatchEnv(gymnasium.Env):
         return self._streams.describe(0) if self.render_mode else None
 
 
-def _marked(info: dict[str, np.ndarray], places: np.ndarray) -> dict[str, np.ndarray]:
-    """A vector environment's `info`, in which each entry holds for these `places`."""
-    return info | {f"_{name}": places.copy() for name in info}
+def _marked(info: dict[str, np.ndarray], marked: np.ndarray) -> dict[str, np.ndarray]:
+    """A vector environment's `info`, in which each entry holds for the `marked` environments."""
+    return info | {f"_{name}": marked.copy() for name in info}
 
 
 class DispatchVectorEnv(gymnasium.vector.VectorEnv):
@@ -207,7 +215,7 @@ class DispatchVectorEnv(gymnasium.vector.VectorEnv):
             return streams.restart(restarts), np.zeros(self.num_envs, np.float32), *streams.endings(), self._masks()
         observation, gain, info = streams.step(actions)
         if restarts.any():
-            observation[restarts] = streams.restart(restarts)[restarts]
+            observation[restarts], gain[restarts] = streams.restart(restarts)[restarts], 0
         return observation, gain, *streams.endings(), _marked(info, ~restarts) | self._masks()
 
     def render(self) -> Any:
