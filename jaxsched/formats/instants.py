@@ -111,6 +111,8 @@ def _numbers(column: Column, unit: str | None) -> Instants:
     since_1970 = [
         other for other, per in PER_SECOND.items() if UNIX_TIMES[0] < least / per < UNIX_TIMES[1] and per >= 1
     ]
+    if since_1970 and PER_SECOND[since_1970[0]] > per_second:
+        raise column.fault(rough == least, f"is too large for {unit}; pass --time-unit {since_1970[0]}")
     if since_1970 and since_1970 != [unit or "s"]:
         warn(column.path, f"{column.name} is read in {unit}; if it is Unix time, pass --time-unit {since_1970[0]}")
     offsets = rough - least

@@ -19,6 +19,7 @@ from jaxsched.selection.examples import Examples
 INSTANCE_COLUMNS = ("instance", "instance_id", "instance_name", "id", "name")
 MAX_COLUMNS = 5_000
 MAX_CATEGORIES = 50  # of a feature that is text
+FILL_IN = "fill in a penalty for a timeout or a crash, or n/a if the algorithm does not apply"
 LIKE_A_SCORE = r"(?i)accuracy|score|reward|throughput|(?<![a-z])(acc|auc|f1|r2)(?![a-z])"
 
 
@@ -102,6 +103,12 @@ def _numbers(column: Column) -> np.ndarray:
     return durations(column) if has_units(column) else column.numbers()
 
 
+def _costs(column: Column) -> np.ndarray:
+    if (blank := column.missing() & ~column.among(["n/a", "-"])).any():
+        raise column.fault(blank, f"is missing; {FILL_IN}")
+    return _numbers(column)
+
+
 def _without_text(table: Table, columns: list[int]) -> list[int]:
     """The columns that may hold costs. One with both words and numbers stays, to be refused."""
     words = [i for i in columns if i != table.find("fold") and _is_text(table.column(i))]
@@ -120,10 +127,10 @@ def _wide(table: Table, key: int, columns: list[int], *, categories: bool) -> tu
     index, fold = pd.Index(names.tolist()), table.find("fold")
     numbers: dict[str, np.ndarray] = {}
     for column in (table.column(i) for i in columns if i != fold):
-        if not categories and (blank := column.missing() & ~column.among(["n/a", "-"])).any():
-            mend = "fill in a penalty for a timeout or a crash, or n/a if the algorithm does not apply"
-            raise column.fault(blank, f"is no cost; {mend}")
-        numbers |= _categories(column) if categories and _is_text(column) else {column.name: _numbers(column)}
+        if categories and _is_text(column):
+            numbers |= _categories(column)
+        else:
+            numbers[column.name] = _numbers(column) if categories else _costs(column)
     frame = pd.DataFrame(numbers, index=index)
     if fold is None:
         return frame, None
@@ -139,11 +146,14 @@ def _long(table: Table, key: int, columns: list[int], algorithm: int) -> pd.Data
     if len(values) != 1:
         found = ", ".join(table.names[i] for i in values) or "none"
         raise InputError(f"{table.path} has a row for each run, so it needs one column of costs; it has {found}")
-    for column in (table.column(algorithm), table.column(values[0])):
-        if (missing := column.missing()).any():
-            raise column.fault(missing, "is missing; fill it in, or delete the row if the algorithm does not apply")
-    costs = pd.Series(_numbers(table.column(values[0])))
-    runs = costs.groupby([table.column(i).text().to_numpy(object) for i in (key, algorithm)]).mean().unstack()
+    if (missing := table.column(algorithm).missing()).any():
+        raise table.column(algorithm).fault(missing, "is missing; fill it in")
+    keys = [table.column(i).text().to_numpy(object) for i in (key, algorithm)]
+    grouped = pd.Series(_costs(table.column(values[0]))).groupby(keys)
+    if len(absent := np.argwhere((runs := grouped.size().unstack()).isna())):
+        row, column = absent[0]
+        raise InputError(f"{table.path} has no run of {runs.columns[column]} on {runs.index[row]}; {FILL_IN}")
+    runs = grouped.mean().unstack()
     return runs.rename(columns=printable).rename_axis(columns=table.names[values[0]])
 
 
@@ -174,9 +184,6 @@ def read_outcomes(features_path: str | Path, costs_path: str | Path, maximize: b
     features, costs = (frame.sort_index().sort_index(axis=1) for frame in (features, costs))
     if (empty := costs.isna().all(axis=1)).any():
         raise InputError(f"{costs_path}: instance {empty.idxmax()!r} has no cost at all; add one or drop the instance")
-    if algorithm is not None and (gaps := int(costs.isna().sum().sum())):
-        lack = f"it lacks {gaps:,} of its costs, read as 'the algorithm does not apply'"
-        warn(costs_path, f"{lack}; for a timeout or a crash, fill in a penalty")
     if not maximize and re.search(LIKE_A_SCORE, f"{costs_path.name} {costs.columns.name} {list(costs)}"):
         mend = "pass --maximize if higher is better, or else give the file and its columns the names of costs"
         raise InputError(f"{costs_path} seems to hold scores; {mend}")

@@ -83,6 +83,7 @@ def test_every_row_is_a_job_or_counted(read):
         (table(1712476800, 1712476801, 1712476802, 2412476800), {}, "row 5.*from the other jobs"),
         (table(*range(60), 900_000), {}, "row 62.*10.4 days from the other jobs"),
         (table(*range(0, 10**9, 10**7)), {}, "spans 31.4 years.*--time-unit"),
+        (table(1712476800000, 1712476801000), {"time_unit": "s"}, "too large for s; pass --time-unit ms"),
         (table(135959, 140000), {}, "--date-format %H%M%S"),
         (table(20240430, 20240501), {}, "--date-format %Y%m%d"),
         (table(45389.25, 45389.5), {}, "--time-unit days or s"),

@@ -112,6 +112,8 @@ def test_scores_can_be_maximized(tmp_path):
 def test_an_algorithm_that_does_not_apply_must_be_marked_so(tmp_path):
     with pytest.raises(InputError, match="penalty for a timeout"):
         jaxsched.read_examples(*tables(tmp_path, costs=COSTS.replace("9.5", "")))
+    with pytest.raises(InputError, match="no run of y on b"):
+        jaxsched.read_examples(*tables(tmp_path, "id,n\na,1\nb,2\n", "id,algorithm,time\na,x,1\na,y,2\nb,x,3\n"))
     examples = jaxsched.read_examples(*tables(tmp_path, costs=COSTS.replace("9.5", "N/A")))
     assert examples.applicable.tolist() == [[True, True], [True, True], [False, True]]
 
