@@ -76,7 +76,7 @@ def _pool() -> np.ndarray:
 
 def _best() -> np.ndarray:
     instance = jaxsched.generate_instances("unrelated-makespan", 1, nodes=10, tasks=100)[0]
-    return np.array(jaxsched.solve_instance(instance, time_limit=1).objective)
+    return np.array(jaxsched.solve_instance(instance).objective)
 
 
 CHECKS: dict[str, tuple[Callable[[], np.ndarray], float]] = {

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsched.batch.arrays import draw, stream_of
-from jaxsched.batch.instance import Instance, check_counts, check_sizes, checked_capacity
-from jaxsched.batch.problems.bin_packing import enough_bins
+from jaxsched.batch.draws import draw, stream_of
+from jaxsched.batch.instance import Instance, check_counts, check_sizes
 from jaxsched.batch.problems.problem import Problem
 from jaxsched.batch.problems.registry import PROBLEMS, find_problem
 from jaxsched.errors import InputError
@@ -59,7 +58,7 @@ def _settings(problem: str, count: int, capacity: Any) -> tuple[Problem, np.ndar
     kind = find_problem(problem)
     if count < 1:
         raise InputError(f"the number of instances must be at least 1, not {count}")
-    limit = checked_capacity(kind, kind.default_capacity if capacity is None else capacity)
+    limit = kind.checked_capacity(kind.default_capacity if capacity is None else capacity)
     return kind, np.broadcast_to(limit, (count, *limit.shape))
 
 
@@ -111,8 +110,8 @@ def generate_instances(
     sizes = sizes or kind.size_range
     values = np.where(real, sizes(random, real.shape) if callable(sizes) else integers(*sizes, real.shape), 0.0)
     check_sizes(values)
-    if kind.packing:
-        node_counts = enough_bins(values, task_counts, limits)
+    if (most := kind.most_nodes(values, task_counts, limits)) is not None:
+        node_counts = most
     return Instance(values, task_counts, node_counts, limits.copy(), problem, int(node_counts.max()))
 
 
@@ -152,7 +151,7 @@ def draw_instances(
     task_counts = _draw_counts(integers, "tasks", tasks, node_counts, triangular)
     real = _real_entries(kind, task_counts, node_counts, max_tasks, max_nodes, limits[0].size)
     values = jnp.where(real, integers(*sizes, real.shape), 0).astype(float)
-    if kind.packing:
-        max_nodes = int(enough_bins(np.full(real.shape[1:], float(sizes[1])), max_tasks, limits[0]))
-        node_counts = jnp.minimum(enough_bins(values, task_counts, jnp.asarray(limits)), max_nodes)
+    if (most := kind.most_nodes(values, task_counts, jnp.asarray(limits))) is not None:
+        max_nodes = int(kind.most_nodes(np.full(real.shape[1:], float(sizes[1])), max_tasks, limits[0]))
+        node_counts = jnp.minimum(most, max_nodes)
     return Instance(values, task_counts, node_counts, jnp.asarray(limits), problem, max_nodes)

@@ -3,22 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsched.batch.problems.bin_packing import enough_bins
 from jaxsched.batch.problems.problem import Problem
 from jaxsched.batch.problems.registry import find_problem
+from jaxsched.batch.problems.vector_packing import MAX_RESOURCES as MAX_RESOURCES
 from jaxsched.errors import InputError
 
 MAX_TASKS = 100_000
 MAX_NODES = 100_000
 MAX_CELLS = 5_000_000  # of a matrix with a size for each task and node
-MAX_RESOURCES = 16
 MAX_SIZE = 1e18
 
 
@@ -37,24 +36,6 @@ def check_sizes(sizes: np.ndarray) -> None:
     if bad.any():
         where = np.argwhere(bad)[0]
         raise InputError(f"sizes{where.tolist()} is {sizes[tuple(where)]}; a size is a number from 0 to {MAX_SIZE:g}")
-
-
-def checked_capacity(kind: Problem, capacity: Any) -> np.ndarray:
-    """A user's capacity as an array: a scalar, which is infinite for None, or a number for each resource."""
-    if capacity is None and not kind.packing:
-        return np.array(np.inf)
-    if kind.vector:
-        given = list(capacity) if np.ndim(capacity) == 1 else []
-        if not 1 <= len(given) <= MAX_RESOURCES or not all(
-            isinstance(x, Real) and 0 < float(x) < np.inf for x in given
-        ):
-            wanted = f"a positive capacity for each of 1 to {MAX_RESOURCES} resources"
-            raise InputError(f"{kind.name} needs {wanted}, not {capacity!r}")
-    elif capacity is not None and not (isinstance(capacity, Real) and float(capacity) > 0):
-        raise InputError(f"the capacity must be a positive number, not {capacity!r}")
-    elif kind.packing and capacity in (None, np.inf):
-        raise InputError(f"{kind.name} needs the capacity of a bin")
-    return np.array(capacity, float)
 
 
 def _lost_in_float32(values: Any) -> np.ndarray:
@@ -161,20 +142,19 @@ class Instance:
             raise InputError(f"{problem} takes {wanted}, not an array of shape {sizes.shape}")
         if nodes is not None and not isinstance(nodes, Integral):
             raise InputError(f"the number of nodes must be a whole number, not {nodes!r}")
-        limit = checked_capacity(kind, capacity)
+        limit = kind.checked_capacity(capacity)
         if kind.vector and len(limit) != sizes.shape[1]:
             raise InputError(f"the sizes are of {sizes.shape[1]} resources, and the capacity of {len(limit)}")
         if kind.unrelated:
             if nodes not in (None, sizes.shape[1]):
                 raise InputError(f"the matrix has {sizes.shape[1]} columns, one for each node, not {nodes}")
             nodes = sizes.shape[1]
-        elif nodes is None and not kind.packing:
-            raise InputError(f"{problem} needs the number of nodes")
         check_counts(problem, len(sizes), 1 if nodes is None else nodes)
         check_sizes(sizes)
-        if kind.packing:
-            nodes = min(nodes or len(sizes), int(enough_bins(sizes, len(sizes), limit)))
-        assert nodes is not None
+        if (most := kind.most_nodes(sizes, len(sizes), limit)) is not None:
+            nodes = min(nodes or len(sizes), int(most))
+        if nodes is None:
+            raise InputError(f"{problem} needs the number of nodes")
         return cls(sizes, np.int64(len(sizes)), np.int64(nodes), limit[()], problem, int(nodes))
 
     @classmethod

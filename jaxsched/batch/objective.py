@@ -22,7 +22,7 @@ def _evaluate_exactly(instance: Instance, assignment: Array) -> Evaluation:
     whole, largest = with_exact_sums(instance), with_zero_padding(instance.widened()).sizes.max()
     scale = power_of_ten(jnp.rint(jnp.log10(jnp.where(largest > 0, whole.sizes.max() / largest, 1))).astype(int))
     objective, total, feasible, placed = evaluate(whole, assignment)
-    objective = objective if instance.kind.packing else objective / scale
+    objective = objective / instance.kind.objective_scale(scale)
     return Evaluation(jnp.where(placed, objective, jnp.inf), total / scale, feasible, placed)
 
 

@@ -4,24 +4,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from types import ModuleType
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from jaxsched.batch import vectorized
-from jaxsched.batch.blocks import Block, assemble, blocks_of
-from jaxsched.batch.cpu import runner as cpu_runner
-from jaxsched.batch.evaluate import Solution
+from jaxsched.batch.blocks import LANES, Block, assemble, blocks_of
+from jaxsched.batch.evaluate import Evaluation, Solution, evaluate
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.registry import ALGORITHMS, Algorithm, find_algorithm
+from jaxsched.batch.stage import Stage
 from jaxsched.errors import InputError
-from jaxsched.runtime import devices, hosts, native
+from jaxsched.runtime import devices, hosts
+from jaxsched.runtime.kernels.call import kernel
 
 Algorithms = str | Algorithm | Iterable[str | Algorithm] | None
 Progress = Callable[[int], None] | None
 
-# Up to so many instances a core, the CPU has ended in a few seconds, about when an accelerator's launches alone would.
+# A GPU's thread is far slower than a core, so a GPU pays only with many more instances than there are cores.
 INSTANCES_PER_CORE = 256
 
 
@@ -46,35 +47,54 @@ class Outcomes:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
 
-def _runner() -> ModuleType:
-    """The module that sizes, solves and evaluates blocks on the present device."""
-    return cpu_runner if native.in_cpu_form() else vectorized
+@partial(jax.jit, static_argnums=0)
+def _run_stage(
+    lanes: int | None, stage: Stage, count: Array, batch: Instance, keys: Array, starts: Solution | None
+) -> Solution:
+    """Solve the first `count` instances of a batch."""
+
+    def solve(stage: Stage, real: Array, instance: Instance, key: Array, start: Solution | None) -> Solution:
+        nothing = Solution(jnp.zeros(instance.max_tasks, jnp.int32), jnp.zeros(()), jnp.array(False))
+        key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        return lax.cond(real, lambda: stage(instance, key, start), lambda: nothing)
+
+    return kernel(solve, (None, 0, 0, 0, 0), lanes=lanes)(stage, jnp.arange(len(keys)) < count, batch, keys, starts)
+
+
+@jax.jit
+def _evaluate(count: Array, batch: Instance, assignments: Array) -> Evaluation:
+    def score(real: Array, instance: Instance, assignment: Array) -> Evaluation:
+        nothing = Evaluation(jnp.zeros(()), jnp.zeros(()), jnp.array(False), jnp.array(False))
+        return lax.cond(real, lambda: evaluate(instance, assignment), lambda: nothing)
+
+    return kernel(score, lanes=1)(jnp.arange(len(batch)) < count, batch, assignments)
 
 
 def _solve_block(algorithms: Sequence[Algorithm], keys: np.ndarray, outcomes: Outcomes, block: Block) -> int:
     """Fill in a block's rows of `outcomes`. An algorithm that starts others runs only once."""
-    (whole, scale), runner = assemble(block), _runner()
+    whole, scale = assemble(block)
     count, rows = len(block.rows), block.rows
-    batch, own_keys = runner.to_device(whole), np.pad(keys[rows], ((0, len(whole) - count), (0, 0)))
+    batch, own_keys = jax.device_put(whole), np.pad(keys[rows], ((0, len(whole) - count), (0, 0)))
     solutions: dict[Algorithm, Solution] = {}
 
     def solve(algorithm: Algorithm) -> Solution:
         if algorithm not in solutions:
             starts = solve(algorithm.start) if algorithm.start else None
-            solutions[algorithm] = runner.solve_block(algorithm.stage, count, batch, own_keys, starts)
+            lanes = None if algorithm.in_lanes and block.shape.used >= LANES else 1
+            solutions[algorithm] = _run_stage(lanes, algorithm.stage, count, batch, own_keys, starts)
         return solutions[algorithm]
 
     for column, algorithm in enumerate(algorithms):
         if whole.problem not in algorithm.problems:
             continue
         assignment, work, capped = solve(algorithm)
-        results = runner.evaluate_block(count, batch, assignment), work, capped
+        results = _evaluate(count, batch, assignment), work, capped
         scores, work, capped = jax.tree.map(lambda x: np.asarray(x)[:count], results)
         if not scores.placed.all():
             row = rows[np.argmin(scores.placed)]
             raise InputError(f"{algorithm.name} put a task of instance {row} on a node that does not exist")
         outcomes.applicable[rows, column] = True
-        outcomes.objective[rows, column] = scores.objective / (1 if whole.kind.packing else scale)
+        outcomes.objective[rows, column] = scores.objective / whole.kind.objective_scale(scale)
         outcomes.total[rows, column] = scores.total / scale
         outcomes.feasible[rows, column] = scores.feasible
         outcomes.work[rows, column], outcomes.capped[rows, column] = work, capped
@@ -122,8 +142,7 @@ def _batches(instances: Instance | Iterable[Instance]) -> list[Instance]:
 
 
 def _blocks(batches: Sequence[Instance], algorithms: Sequence[Algorithm]) -> list[Block]:
-    population = max(each.settings.get("population", 1) for each in (*algorithms, *ALGORITHMS.values()))
-    return blocks_of(batches, partial(_runner().block_shape, instances=sum(map(len, batches)), population=population))
+    return blocks_of(batches, max(each.settings.get("population", 1) for each in (*algorithms, *ALGORITHMS.values())))
 
 
 def compile_pool(instances: Instance | Iterable[Instance], algorithms: Sequence[Algorithm]) -> None:

@@ -9,17 +9,19 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxsched.batch.algorithms import population, rules, vector
-from jaxsched.batch.algorithms.routes import Route, best_bfd, bfd, lpt, mlpt, move_or_swap
-from jaxsched.batch.algorithms.rules import LONGEST_FIRST, SHORTEST_FIRST, ListRule
-from jaxsched.batch.algorithms.search import LocalSearch
+from jaxsched.batch.algorithms.routes import best_bfd, bfd, lpt, mlpt, move_or_swap
+from jaxsched.batch.algorithms.rules import AS_GIVEN, LONGEST_FIRST, SHORTEST_FIRST, list_rule
+from jaxsched.batch.algorithms.search import search_along
 from jaxsched.batch.evaluate import Solution
 from jaxsched.batch.float64 import in_float64
 from jaxsched.batch.instance import MAX_NODES, MAX_TASKS, Instance
 from jaxsched.batch.problems.registry import PAPER_PROBLEMS, find_problem
 from jaxsched.batch.stage import Stage, with_exact_sums
 from jaxsched.errors import InputError
+from jaxsched.runtime.kernels.call import kernel
 
 HEAVY_LIMITS = (20_000, 2_048)  # the most tasks and nodes for any method that is more than a rule
 
@@ -39,6 +41,8 @@ class Algorithm:
     # Further arguments of `method`: arrays, in this order, except `population`, which is a keyword and a Python int.
     settings: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     limits: tuple[int, int] = field(default=(MAX_TASKS, MAX_NODES), kw_only=True)
+    # Whether instances of like size take the same branches, so that a CPU gains by running them in its vector lanes.
+    in_lanes: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "problems", (self.problems,) if isinstance(self.problems, str) else self.problems)
@@ -64,12 +68,13 @@ class Algorithm:
     def stage(self) -> Stage:
         """The algorithm without its start."""
         settings = tuple(value for name, value in self.settings.items() if name != "population")
-        return Stage(self.method, settings, self.settings.get("population"))
+        method = self.method if isinstance(self.method, Partial) else Partial(self.method)
+        return Stage(method, settings, self.settings.get("population"))
 
     def solve(self, instance: Instance, key: Array) -> Solution:
         """The whole algorithm on one instance, as a pure function that `jit` compiles and `vmap` vectorizes.
 
-        It computes in float64 whether or not JAX has 64 bits on. On a CPU, `run_pool` is faster.
+        It computes in float64 whether or not JAX has 64 bits on. One call uses one core, and `run_pool` all.
 
         Args:
             instance: One instance, which may be padded.
@@ -91,7 +96,12 @@ def _solve(algorithm: Algorithm, instance: Instance, key: Array) -> Solution:
     def stages(algorithm: Algorithm, instance: Instance, key: Array) -> Solution:
         return algorithm.stage(instance, key, stages(algorithm.start, instance, key) if algorithm.start else None)
 
-    return in_float64(lambda instance, key: stages(algorithm, with_exact_sums(instance), key), instance, key)
+    def alone(instance: Instance, key: Array) -> Solution:
+        """As a kernel with one instance, to which a `vmap` adds the others."""
+        batch = jax.tree.map(lambda leaf: leaf[None], (with_exact_sums(instance), key))
+        return jax.tree.map(lambda leaf: leaf[0], kernel(partial(stages, algorithm), lanes=1)(*batch))
+
+    return in_float64(alone, instance, key)
 
 
 def _drl(instance: Instance, key: Array) -> Solution:
@@ -105,8 +115,8 @@ def _problems(numbers: str) -> tuple[str, ...]:
     return tuple(PAPER_PROBLEMS[int(number) - 1] for number in numbers)
 
 
-def _search(name: str, problems: str, start: Algorithm, *routes: Route) -> Algorithm:
-    return Algorithm(name, _problems(problems), LocalSearch(routes), start, limits=HEAVY_LIMITS)
+def _search(name: str, problems: str, start: Algorithm, *routes: Callable[..., Any]) -> Algorithm:
+    return Algorithm(name, _problems(problems), search_along(*routes), start, limits=HEAVY_LIMITS)
 
 
 def _metaheuristic(name: str, method: Callable[..., Any], size: int, generations: int, start: Any = None) -> Algorithm:
@@ -115,16 +125,19 @@ def _metaheuristic(name: str, method: Callable[..., Any], size: int, generations
 
 
 MIN_MIN = Algorithm("min-min", PAPER_PROBLEMS, rules.min_min, limits=HEAVY_LIMITS)
+_RULES = (
+    Algorithm("random", PAPER_PROBLEMS, list_rule(AS_GIVEN, rules.random_node)),
+    _greedy := Algorithm("greedy", PAPER_PROBLEMS, list_rule(AS_GIVEN, rules.greedy)),
+    Algorithm("rr", _problems("1235"), list_rule(AS_GIVEN, rules.round_robin)),
+    Algorithm("lpt", _problems("13"), list_rule(LONGEST_FIRST, rules.greedy)),
+    _spt := Algorithm("spt", _problems("1235"), list_rule(SHORTEST_FIRST, rules.greedy)),
+    Algorithm("bfd", _problems("134"), rules.best_fit_decreasing),
+    Algorithm("ffd", _problems("4"), list_rule(LONGEST_FIRST, rules.first_fit)),
+    Algorithm("ff", _problems("4"), list_rule(AS_GIVEN, rules.first_fit)),
+)
 _POOL = (
-    Algorithm("random", PAPER_PROBLEMS, ListRule(tries=rules.random_node)),
-    _greedy := Algorithm("greedy", PAPER_PROBLEMS, ListRule()),
-    Algorithm("rr", _problems("1235"), ListRule(tries=rules.next_node)),
-    Algorithm("lpt", _problems("13"), ListRule(LONGEST_FIRST)),
-    _spt := Algorithm("spt", _problems("1235"), ListRule(SHORTEST_FIRST)),
-    Algorithm("bfd", _problems("134"), ListRule(LONGEST_FIRST, best_fit=True)),
-    Algorithm("ffd", _problems("4"), ListRule(LONGEST_FIRST, tries=rules.first_node)),
-    Algorithm("ff", _problems("4"), ListRule(tries=rules.first_node)),
-    _aco := _metaheuristic("aco", population.colony, 8, 12),
+    *_RULES,
+    _aco := replace(_metaheuristic("aco", population.colony, 8, 12), in_lanes=True),
     _pso := _metaheuristic("pso", population.swarm, 20, 40),
     _metaheuristic("ga-random", population.genetic, 20, 50),
     _search("lpts", "1235", _greedy, lpt),
@@ -141,10 +154,10 @@ _POOL = (
     _metaheuristic("aco-ga", population.seeded_genetic, 20, 50, _aco),
     _metaheuristic("pso-ga", population.seeded_genetic, 20, 50, _pso),
     _metaheuristic("mlpt-ga", population.memetic, 20, 50),
-    Algorithm("drl", PAPER_PROBLEMS, _drl, limits=HEAVY_LIMITS),
+    Algorithm("drl", PAPER_PROBLEMS, _drl, limits=HEAVY_LIMITS, in_lanes=True),
 )
 ALGORITHMS: Mapping[str, Algorithm] = MappingProxyType({algorithm.name: algorithm for algorithm in _POOL})
-RULES = tuple(algorithm.name for algorithm in _POOL if isinstance(algorithm.method, ListRule))
+RULES = tuple(algorithm.name for algorithm in _RULES)
 _VECTOR = {
     "vector-ffd": vector.first_fit_decreasing,
     "dot-product": vector.dot_product,

@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from jaxsched.batch.anytime.record import sizes_taken
-from jaxsched.batch.best import best
+from jaxsched.batch.best.search import best
+from jaxsched.batch.evaluate import sizes_taken
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.pool import compile_pool, run_pool
 from jaxsched.batch.problems.problem import Bound
@@ -93,8 +93,8 @@ class Solver:
         if instance.unrelated and instance.kind.peak:
             import scipy.optimize  # noqa: F401 (now, so that the import for the LP does not count as solving time)
 
-    def solve(self, algorithm: str | Algorithm, time_limit: float, seed: int, subsystems: int = 1) -> Answer:
-        if not 0 < time_limit < math.inf:
+    def solve(self, algorithm: str | Algorithm, time_limit: float | None, seed: int, subsystems: int = 1) -> Answer:
+        if time_limit is not None and not 0 < time_limit < math.inf:
             raise InputError(f"the time limit must be a positive number of seconds, not {time_limit}")
         if algorithm == "best" and subsystems != 1:
             raise InputError("best solves an instance whole; name an algorithm of the pool to use subsystems")
@@ -105,10 +105,10 @@ class Solver:
             return self._from_pool(applicable_algorithm(algorithm, self.instance.problem), share, seed, subsystems)
 
         with devices.use() as placement:
-            answer = attempt(1, time_limit)
+            answer = attempt(1, seconds := time_limit or math.inf)
             # Sizes with more digits than a float holds may overfill a node by a hair; then leave that much room.
             if not answer.feasible and np.all(answer.loads.max(0) <= self.instance.capacity * (1 + 1e-12)):
-                again = attempt(1 - 1e-11, time_limit - answer.seconds)
+                again = attempt(1 - 1e-11, seconds - answer.seconds)
                 answer = again if again.feasible else answer
         return replace(answer, device=str(placement))
 
@@ -170,7 +170,7 @@ def solve_instance(
     instance: Instance,
     algorithm: str | Algorithm = "best",
     *,
-    time_limit: float = 2.0,
+    time_limit: float | None = None,
     subsystems: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -180,11 +180,12 @@ def solve_instance(
     Args:
         instance: One instance, not a batch.
         algorithm: "best", the anytime solver; or another algorithm, or its name.
-        time_limit: Seconds that `best` may take, apart from compilation.
+        time_limit: Seconds that `best` may take, apart from compilation. Without it `best` does a fixed amount of work,
+            about two seconds' worth, and the same instance and seed give the same answer on any number of cores.
         subsystems: Share the tasks and nodes out evenly by index, and solve each part alone. The answer is still that
             of the whole system, and its work is the sum of theirs.
-        seed: Fixes the random draws. `best` also follows the clock, so its runs may differ.
-        device: "cpu", "gpu", or "auto", with which `best` searches on the cores and the GPUs at once.
+        seed: Fixes the random draws. Under a time limit, `best` also follows the clock, so its runs may differ.
+        device: "cpu", "gpu", or "auto", with which `best` uses the cores, and under a time limit the GPUs too.
 
     Returns:
         The `objective`, its `lower_bound` and their `gap`; an `assignment` [tasks] of nodes counted from 0; the nodes'

@@ -1,24 +1,26 @@
 """One call of an algorithm's method. A hybrid is several stages, each of which starts from the one before."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial, register_dataclass
 
 from jaxsched.batch.evaluate import Solution
 from jaxsched.batch.instance import Instance
 from jaxsched.errors import InputError
 
 
-class Stage(NamedTuple):
-    """A method and its further arguments. Algorithms with equal stages share compiled code."""
+@register_dataclass
+@dataclass(frozen=True)
+class Stage:
+    """A method and its further arguments. Stages that differ only in traced arguments share their compiled code."""
 
-    method: Callable[..., Any]
+    method: Partial
     settings: tuple[Any, ...]
-    population: int | None
+    population: int | None = field(metadata={"static": True})
 
     def __call__(self, instance: Instance, key: Array, start: Solution | None) -> Solution:
         """Call the method, and add its start's work to its own."""
@@ -38,7 +40,7 @@ class Stage(NamedTuple):
 
 
 def with_zero_padding(instance: Instance) -> Instance:
-    """One instance whose padding is zero even if its maker left something there. Array code relies on that."""
+    """One instance whose padding is zero even if its maker left something there. The methods rely on that."""
     real = lax.broadcasted_iota(int, instance.sizes.shape, 0) < instance.tasks
     if instance.unrelated:
         real &= jnp.arange(instance.max_nodes)[None] < instance.nodes

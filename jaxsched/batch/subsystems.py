@@ -3,7 +3,6 @@
 import numpy as np
 
 from jaxsched.batch.instance import Instance
-from jaxsched.batch.problems.bin_packing import enough_bins
 from jaxsched.errors import InputError
 
 
@@ -14,7 +13,8 @@ def split(instance: Instance, count: int) -> list[Instance]:
     """
     tasks, nodes = int(instance.tasks), int(instance.nodes)
     sizes, capacity = instance.sizes, np.asarray(instance.capacity)
-    unlimited = instance.kind.packing and nodes >= enough_bins(sizes, tasks, capacity)
+    enough = instance.kind.most_nodes(sizes, tasks, capacity)
+    unlimited = enough is not None and nodes >= enough
     if not 1 <= count <= (most := tasks if unlimited else min(tasks, nodes)):
         raise InputError(f"each subsystem needs a task and a node, so there can be 1 to {most:,}, not {count:,}")
     shares = zip(np.array_split(sizes, count), np.array_split(np.arange(nodes), count), strict=True)

@@ -28,4 +28,4 @@ def in_units(instance: Instance) -> Scaled:
     scaled = replace(
         instance, sizes=rows.T.reshape(sizes.shape), capacity=capacity.reshape(np.shape(instance.capacity))
     )
-    return Scaled(scaled, 1.0 if instance.kind.packing else float(divisor[0] / scale[0]), whole)
+    return Scaled(scaled, float(instance.kind.objective_scale(divisor[0] / scale[0])), whole)

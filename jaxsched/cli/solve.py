@@ -24,6 +24,7 @@ NAMES_HELP = (
     "The tasks to place, one on a line or from pytest --collect-only -q. One that FILE lacks gets the mean size."
 )
 OWN_HELP = "An Algorithm of your own, or a list of them, for --algorithm and --selector to choose from. Repeatable."
+TIME_HELP = "For best on each instance. Without it best does a fixed amount of work, and always gives the same answer."
 INFEASIBLE = 1  # the exit status
 
 
@@ -31,7 +32,7 @@ def solve(
     files: Annotated[list[Path], typer.Argument(help="Tables of tasks, or benchmark instances.", metavar="FILE...")],
     problem: Annotated[str, typer.Option(help=PROBLEM_HELP)],
     algorithm: Annotated[str, typer.Option(help=ALGORITHM_HELP)] = "best",
-    time_limit: Annotated[float, typer.Option(help="Seconds that best may take on each instance.")] = 2.0,
+    time_limit: Annotated[float | None, typer.Option(metavar="SECONDS", help=TIME_HELP)] = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Number of nodes; in bin packing, the most bins.")] = None,
     capacity: Annotated[str | None, typer.Option(metavar="AMOUNT", help=CAPACITY_HELP)] = None,
     column: Annotated[list[str] | None, typer.Option(metavar="NAME", help=COLUMN_HELP)] = None,
@@ -54,7 +55,7 @@ def solve(
     """Place tasks on nodes, and say how far from optimal the answer can be."""
     added = _own_algorithms(own) if own else {}
     problem, algorithm = problem.lower(), algorithm if algorithm in added else algorithm.lower()
-    if not 0 < time_limit < math.inf:
+    if time_limit is not None and not 0 < time_limit < math.inf:
         raise InputError(f"--time-limit must be a positive number of seconds, not {time_limit}")
     if selector and algorithm != "auto":
         raise InputError("--selector serves --algorithm auto; pass that too")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxsched.batch.anytime.record import sizes_taken
+from jaxsched.batch.evaluate import sizes_taken
 from jaxsched.batch.problems.registry import find_problem
 from jaxsched.batch.solve import Answer
 from jaxsched.errors import InputWarning, printable

@@ -9,7 +9,6 @@ from jaxsched.batch.registry import MIN_MIN
 
 PROBLEMS = ALGORITHMS["greedy"].problems
 EVERY = [*ALGORITHMS.values(), MIN_MIN]
-PATIENCE = 300  # seconds for a search that stops by itself at its bound, on however slow a machine
 TINY, PAPER, AWKWARD, ROUNDED = range(24), range(24, 54), range(54, 61), range(61, 63)  # rows of `instances`
 
 

@@ -75,73 +75,124 @@ def best_fit(capacity):
 
 
 def min_min(sizes):
-    loads, assignment = [0] * len(sizes[0]), {}
+    """The assignment and the work, which weighs a task's nodes again only after its best node has been given work."""
+    loads, assignment, work = [0] * len(sizes[0]), {}, len(sizes) * len(sizes[0])
     while len(assignment) < len(sizes):
-        waiting = (task for task in range(len(sizes)) if task not in assignment)
-        finish, task, node = min((load + sizes[t][n], t, n) for t in waiting for n, load in enumerate(loads))
+        waiting = [task for task in range(len(sizes)) if task not in assignment]
+        bests = [min((load + sizes[task][node], task, node) for node, load in enumerate(loads)) for task in waiting]
+        finish, task, node = min(bests)
         loads[node], assignment[task] = finish, node
-    return [assignment[task] for task in range(len(sizes))]
+        work += len(waiting) + len(loads) * (sum(best[2] == node for best in bests) - 1)
+    return [assignment[task] for task in range(len(sizes))], work
 
 
-# A route takes the pooled (size on the first node, size on the second), longest first, and yields pairs of loads.
+def sorting_work(count):
+    return count * math.ceil(math.log2(max(count, 1)))
+
+
+# A route takes the pooled (size on the first node, size on the second), longest first, and the indices of those on
+# the first node. It returns its splits in order of preference, each as the indices for the first node, and its work.
+
+
+def loads_after(pool, firsts):
+    return sum(pool[i][0] for i in firsts), sum(there for i, (_, there) in enumerate(pool) if i not in firsts)
 
 
 def lpt_route(pool, own, capacity):
-    first = second = 0
-    for here, there in pool:
-        first, second = (first + here, second) if first + here <= second + there else (first, second + there)
-    yield first, second
+    firsts = set()
+    for index, (here, there) in enumerate(pool):
+        first, second = loads_after(pool[:index], firsts)
+        firsts |= {index} if first + here <= second + there else set()
+    return [firsts], 2 * len(pool)
 
 
 def mlpt_route(pool, own, capacity):
-    marks, left = [0, 0], list(pool)
+    loads, taken, left = [0, 0], (set(), set()), list(range(len(pool)))
     while left:
-        lighter = int(marks[0] > marks[1])
-        task = min(left, key=lambda task: (task[lighter] - task[1 - lighter], -task[lighter]))
-        marks[lighter] += task[lighter]
-        left.remove(task)
-    yield tuple(marks)
+        lighter = int(loads[0] > loads[1])
+        index = min(left, key=lambda i: (pool[i][lighter] - pool[i][1 - lighter], -pool[i][lighter]))
+        loads[lighter] += pool[index][lighter]
+        taken[lighter].add(index)
+        left.remove(index)
+    return [taken[0]], 2 * len(pool) + sorting_work(len(pool))
 
 
 def _schemes(pool, target):
     """Algorithm 4: the fill up to the target, then every way to end just over it."""
-    taken, over = [], []
+    taken, over = set(), []
     for index, (here, _) in enumerate(pool):
-        if sum(pool[i][0] for i in taken) + here <= target:
-            taken.append(index)
+        if loads_after(pool, taken)[0] + here <= target:
+            taken.add(index)
         else:
-            over.append([*taken, index])
-    for chosen in (taken, *over):
-        yield sum(pool[i][0] for i in chosen), sum(there for i, (_, there) in enumerate(pool) if i not in chosen)
+            over.append({*taken, index})
+    return [taken, *over]
 
 
 def bfd_route(pool, own, capacity):
-    yield next(_schemes(pool, capacity or sum(here for here, _ in pool) / 2))
+    return _schemes(pool, capacity or sum(here for here, _ in pool) / 2)[:1], len(pool)
 
 
 def best_bfd_route(pool, own, capacity):
     total = sum(here for here, _ in pool)
     target = max(total - capacity, 0) if capacity else total / 2
-    schemes = [loads for loads in _schemes(pool, target) if not capacity or loads[0] >= target]
-    yield min(schemes, key=lambda loads: abs(loads[0] - target))
+    schemes = [each for each in _schemes(pool, target) if not capacity or loads_after(pool, each)[0] >= target]
+    return [min(schemes, key=lambda each: abs(loads_after(pool, each)[0] - target))], 2 * len(pool)
 
 
 def move_or_swap_route(pool, own, capacity):
-    mine = [task for task, held in zip(pool, own, strict=True) if held]
-    theirs = [task for task, held in zip(pool, own, strict=True) if not held]
-    first, second = sum(task[0] for task in mine), sum(task[1] for task in theirs)
-    for out, back in itertools.product([*mine, (0, 0)], [*theirs, (0, 0)]):
-        yield first - out[0] + back[0], second + out[1] - back[1]
+    mine, theirs = [{i} for i in sorted(own)], [{i} for i in reversed(range(len(pool))) if i not in own]
+    splits = [own - out | back for out, back in itertools.product([*mine, set()], [*theirs, set()])]
+    return splits, 2 * len(mine) * len(theirs) + len(pool)
+
+
+def pairs(sizes, assignment, nodes):
+    """For each pair of nodes: the two, their tasks longest first, and a route's first two arguments."""
+    order = longest_first(sizes)
+    for first, second in itertools.combinations(range(nodes), 2):
+        tasks = [task for task in order if assignment[task] in (first, second)]
+        pool = [(sizes[task][first], sizes[task][second]) for task in tasks]
+        yield first, second, tasks, pool, {i for i, task in enumerate(tasks) if assignment[task] == first}
 
 
 def neighbours(sizes, assignment, routes, capacity=None):
     """The loads of every neighbour along the routes."""
-    loads, order = loads_of(sizes, assignment), longest_first(sizes)
-    for first, second in itertools.combinations(range(len(loads)), 2):
-        tasks = [task for task in order if assignment[task] in (first, second)]
-        pool = [(sizes[task][first], sizes[task][second]) for task in tasks]
+    loads = loads_of(sizes, assignment)
+    for first, second, _, pool, own in pairs(sizes, assignment, len(loads)):
         for route in routes:
-            for pair in route(pool, [assignment[task] == first for task in tasks], capacity):
+            for firsts in route(pool, own, capacity)[0]:
                 after = list(loads)
-                after[first], after[second] = pair
+                after[first], after[second] = loads_after(pool, firsts)
                 yield after
+
+
+def gain(problem, old, new, capacity):
+    """A move's rank among others, or None if it is no improvement."""
+    squares = sum(load**2 for load in new) - sum(load**2 for load in old)
+    if problem == "bin-packing":
+        return (0 not in new, -squares) if max(old) < max(new) <= capacity else None
+    if problem == "load-balance":
+        return squares if squares < 0 else None
+    return (-max(old), max(new), sum(new) - sum(old)) if (max(new), sum(new)) < (max(old), sum(old)) else None
+
+
+def search(problem, sizes, start, routes, capacity):
+    """Algorithm 2 from a feasible start. Returns the assignment and the work, which counts only the changed pairs."""
+    assignment, nodes = list(start), max(start) + 1 if capacity else len(sizes[0])
+    work, changed = sorting_work(len(sizes)) + problem.startswith("unrelated") * len(sizes) * nodes, range(nodes)
+    while True:
+        moves, work = [], work + nodes * (nodes - 1) // 2
+        for first, second, tasks, pool, own in pairs(sizes, assignment, nodes):
+            old, stale = loads_after(pool, own), first in changed or second in changed
+            work += stale * len(pool)
+            for route in routes if not capacity or all(old) else ():
+                splits, cost = route(pool, own, capacity)
+                work += stale * cost
+                for firsts in splits:
+                    if (rank := gain(problem, old, loads_after(pool, firsts), capacity)) is not None:
+                        moves.append((rank, (first, second), tasks, firsts, cost))
+        if not moves:
+            return assignment, work
+        _, changed, tasks, firsts, cost = min(moves, key=lambda move: move[0])
+        work += cost
+        for index, task in enumerate(tasks):
+            assignment[task] = changed[index not in firsts]

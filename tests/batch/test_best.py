@@ -1,7 +1,9 @@
 """`best`, the lower bounds and exact scoring."""
 
 import csv
+import itertools
 import math
+import time
 from fractions import Fraction
 
 import jax
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 from jaxsched import InputError, Instance, generate_instances, read_instances, run_pool, solve_instance
+from jaxsched.batch.best import budget, search
 from jaxsched.batch.generate import draw_instances
 from jaxsched.batch.problems import unrelated_makespan
 from jaxsched.batch.problems.registry import PAPER_PROBLEMS as PROBLEMS
@@ -19,9 +22,7 @@ from jaxsched.batch.problems.registry import find_problem
 from jaxsched.batch.registry import RULES
 from jaxsched.batch.units import in_units
 from jaxsched.runtime import devices
-from jaxsched.runtime.native import accelerator_form
 from tests.batch import plain
-from tests.batch.cases import PATIENCE
 
 
 def lower_bound(instance):
@@ -52,15 +53,17 @@ def test_no_bound_is_above_the_optimum(problem, data):
 @pytest.mark.parametrize("problem", PROBLEMS)
 @settings(max_examples=12)
 @given(data=st.data())
-def test_best_gives_true_answers(problem, data):
+def test_best_gives_true_answers_and_on_a_few_tasks_the_optimum(problem, data):
     instance = data.draw(tiny(problem))
-    answer, sizes = solve_instance(instance, time_limit=0.03), plain.table(instance)
+    answer, sizes = solve_instance(instance), plain.table(instance)
     assert answer.objective == pytest.approx(plain.objective(problem, sizes, answer.assignment.tolist()), rel=1e-12)
     assert answer.feasible == (max(plain.loads_of(sizes, answer.assignment)) <= instance.capacity)
-    assert not answer.feasible or answer.lower_bound <= answer.objective
+    optimum = plain.optimum(instance)
+    assert answer.feasible == (optimum is not None)
+    assert not answer.feasible or answer.lower_bound <= answer.objective == pytest.approx(optimum, rel=1e-12)
 
 
-def check_planted_optimum(problem):
+def check_planted_optimum(problem, **options):
     """Six nodes filled exactly by four tasks each, and on unrelated nodes slower anywhere else."""
     random = np.random.default_rng(0)
     sizes = random.integers(40, 60, (6, 3))
@@ -69,7 +72,7 @@ def check_planted_optimum(problem):
         sizes = sizes[:, None] + random.integers(0, 2, (24, 6)) * (np.arange(24)[:, None] // 4 != np.arange(6))
     sizes = random.permutation(sizes)
     instance = Instance.of(problem, sizes, *((None, 200) if problem == "bin-packing" else (6, None)))
-    answer = solve_instance(instance, time_limit=PATIENCE)
+    answer = solve_instance(instance, **options)
     assert answer.objective == {"bin-packing": 6, "load-balance": 0, "unrelated-balance": 1200}.get(problem, 200)
     assert (answer.gap, answer.feasible) == (0, True)
     assert answer.work > 1_000  # the start was not enough
@@ -81,16 +84,39 @@ def test_best_finds_a_planted_optimum_and_stops_there(problem):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", ["makespan", "unrelated-makespan"])
-def test_so_do_the_chains_of_an_accelerator_with_64_bits_on(problem):
-    with accelerator_form(), jax.enable_x64(True):
+@pytest.mark.parametrize("problem", ["unrelated-makespan", "bin-packing"])
+def test_so_do_the_many_short_chains_of_an_accelerator_with_64_bits_on(problem, monkeypatch):
+    monkeypatch.setattr(budget, "ACCELERATOR_CHAINS", 32)
+    monkeypatch.setattr(search, "Budget", lambda record, accelerator: budget.Budget(record, accelerator=True))
+    with jax.enable_x64(True):
         check_planted_optimum(problem)
 
 
 @pytest.mark.parametrize("problem", ["makespan", "bin-packing"])
-def test_two_kinds_of_device_can_search_at_once(problem, monkeypatch):
+def test_under_a_time_limit_two_kinds_of_device_can_search_at_once(problem, monkeypatch):
     monkeypatch.setattr(devices, "free_choice", lambda: True)
-    check_planted_optimum(problem)
+    check_planted_optimum(problem, time_limit=30)
+
+
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [
+        ("unrelated-makespan", {"nodes": 9, "tasks": 100}),
+        ("load-balance", {"nodes": 30, "tasks": 100}),
+        ("vector-packing", {"tasks": 600}),  # several windows
+    ],
+)
+def test_the_answer_depends_on_the_seed_and_not_on_the_cores_or_the_clock(problem, options, monkeypatch):
+    instance = generate_instances(problem, 1, **options)[0]
+    monkeypatch.setattr(budget, "STEPS", 3_000_000)
+
+    def answer(cores, tick, seed):
+        monkeypatch.setattr(devices, "cores", lambda: cores)
+        monkeypatch.setattr(time, "perf_counter", itertools.count(0, tick).__next__)
+        found = solve_instance(instance, seed=seed)
+        return found.assignment.tolist(), found.work, found.lower_bound
+
+    assert answer(1, 1e-9, 0) == answer(5, 100.0, 0) != answer(5, 100.0, 1)
 
 
 def test_the_rules_that_best_starts_from_run_on_the_cpu_whatever_searches(monkeypatch):
@@ -100,7 +126,7 @@ def test_the_rules_that_best_starts_from_run_on_the_cpu_whatever_searches(monkey
         chosen.append(jax.default_device.value)
         return run_pool(*arguments, **options)
 
-    monkeypatch.setattr("jaxsched.batch.best.run_pool", watched)
+    monkeypatch.setattr(search, "run_pool", watched)
     solve_instance(Instance.of("makespan", [3, 3, 2, 2, 2], 2), time_limit=1e-9)  # LPT misses the bound
     assert chosen == ["cpu"]
 
@@ -128,14 +154,14 @@ def test_triplets_are_packed_exactly_though_they_span_many_windows():
     first = random.integers(380, 491, 100)
     second = random.integers(250, (1000 - first) // 2 + 1)
     sizes = random.permutation(np.concatenate([first, second, 1000 - first - second]))
-    answer = solve_instance(Instance.of("bin-packing", sizes, capacity=1000), time_limit=PATIENCE)
+    answer = solve_instance(Instance.of("bin-packing", sizes, capacity=1000))
     assert np.bincount(answer.assignment, sizes).tolist() == [1000] * 100
 
 
 def test_a_limit_on_the_bins_is_met_where_the_rules_overfill_them():
     instance = Instance.of("bin-packing", [5, 5, 4, 4, 3, 3, 3, 3], 3, 10)
     assert not solve_instance(instance, "bfd").feasible
-    assert solve_instance(instance, time_limit=PATIENCE).loads.tolist() == [10, 10, 10]
+    assert solve_instance(instance).loads.tolist() == [10, 10, 10]
 
 
 @pytest.mark.parametrize("problem", ["unrelated-makespan", "vector-packing"])
@@ -201,7 +227,7 @@ def test_a_hair_too_much_does_not_fit(name):
 
 
 def test_an_oversized_item_is_infeasible_and_the_rest_are_packed():
-    answer = solve_instance(Instance.of("bin-packing", [70, 30, 30, 20, 40], capacity=60), time_limit=PATIENCE)
+    answer = solve_instance(Instance.of("bin-packing", [70, 30, 30, 20, 40], capacity=60))
     assert (answer.feasible, sorted(answer.loads)) == (False, [60, 60, 70])
     assert math.isnan(answer.gap)
     assert solve_instance(Instance.of("bin-packing", [70, 0, 70], capacity=60)).loads.tolist() == [70, 70]

@@ -1,11 +1,8 @@
 """What every algorithm of the pool must do, on every problem."""
 
-import csv
 import itertools
 import statistics
-import zlib
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,9 +32,6 @@ ROUTES = {
 SLOW = pytest.mark.slow
 MARKS = {"makespan": [pytest.mark.short], "bin-packing": []}  # the other three are slow
 EACH_PROBLEM = pytest.mark.parametrize("problem", [pytest.param(one, marks=MARKS.get(one, SLOW)) for one in PROBLEMS])
-# Each deterministic algorithm's total work, and a checksum of its assignments, from commit 252a04d.
-with (Path(__file__).parents[1] / "data/pool-first-release.csv").open() as file:
-    RELEASED = {(problem, name): figures for problem, name, *figures in csv.reader(file)}
 
 
 def each_case(applies=lambda problem, algorithm: True):
@@ -84,11 +78,17 @@ def test_nothing_beats_the_optimum(problem, name):
         assert not feasible or objective >= optimum - 1e-9
 
 
-@each_case(lambda problem, algorithm: (problem, algorithm.name) in RELEASED)
-def test_deterministic_algorithms_give_what_the_first_release_gave(problem, name):
-    table, whole = outcomes(problem, name), slice(ROUNDED.start)
-    checksum = zlib.crc32(table.assignment[whole, 0].astype("<i4").tobytes())
-    assert [table.work[whole].sum(), checksum] == list(map(int, RELEASED[problem, name]))
+@each_case(lambda problem, algorithm: algorithm.name in ROUTES and problem != "unrelated-balance")
+def test_searches_take_the_plain_loops_moves_and_count_its_work(problem, name):
+    routes = ROUTES[name]
+    if not problem.startswith("unrelated"):
+        routes = [plain.lpt_route if route is plain.mlpt_route else route for route in routes]
+    ends, starts = results(problem, name, PAPER[:8]), results(problem, ALGORITHMS[name].start.name, PAPER[:8])
+    for (instance, assignment, *_, work), (_, start, *_, earlier) in zip(ends, starts, strict=True):
+        capacity = instance.capacity if problem == "bin-packing" else None
+        expected, more = plain.search(problem, plain.table(instance), start, routes, capacity)
+        expected = np.unique(expected, return_inverse=True)[1].tolist() if capacity else expected
+        assert (assignment, work) == (expected, earlier + more)
 
 
 @each_case(lambda problem, algorithm: algorithm.start)
@@ -168,14 +168,15 @@ def test_metaheuristics_are_charged_by_one_rule():
 
 
 def plain_rule(problem, name, sizes, capacity):
-    given, nodes = range(len(sizes)), len(sizes[0])
+    """The assignment and the work."""
+    given, nodes, packing = range(len(sizes)), len(sizes[0]), problem == "bin-packing"
     greedy = {"bin-packing": plain.best_fit(capacity), "unrelated-balance": plain.least_added_cost}
     greedy = greedy.get(problem, plain.earliest_finish)
-    share = capacity if problem == "bin-packing" else sum(row[0] for row in sizes) / nodes
+    share = capacity if packing else sum(row[0] for row in sizes) / nodes
     match name:
         case "rr":
-            return [task % nodes for task in given]
-        case "min-min" if problem != "bin-packing":
+            return [task % nodes for task in given], len(sizes)
+        case "min-min" if problem.startswith("unrelated"):
             return plain.min_min(sizes)
     order, rank = {
         "greedy": (given, greedy),
@@ -186,7 +187,16 @@ def plain_rule(problem, name, sizes, capacity):
         "ff": (given, plain.first_fit(capacity)),
         "ffd": (plain.longest_first(sizes), plain.first_fit(capacity)),
     }[name]
-    return plain.place(sizes, order, rank)
+    assignment = plain.place(sizes, order, rank)
+    chosen = [assignment[task] for task in order]
+    if name in ("ff", "ffd"):
+        looks = sum(node + 1 for node in chosen)
+    elif packing or name == "bfd":  # the bins in use, and one more
+        looks = sum(min(len(set(chosen[:placed])) + 1, nodes) for placed in given)
+    else:
+        looks = len(sizes) * nodes
+    sorting = plain.sorting_work(len(sizes)) + problem.startswith("unrelated") * len(sizes) * nodes
+    return assignment, looks + (order is not given) * sorting
 
 
 RULES = ("greedy", "rr", "lpt", "spt", "bfd", "ff", "ffd", "min-min")
@@ -194,5 +204,5 @@ RULES = ("greedy", "rr", "lpt", "spt", "bfd", "ff", "ffd", "min-min")
 
 @each_case(lambda problem, algorithm: algorithm.name in RULES)
 def test_rules_agree_with_plain_python(problem, name):
-    for instance, assignment, *_ in results(problem, name, PAPER):
-        assert assignment == plain_rule(problem, name, plain.table(instance), instance.capacity)
+    for instance, assignment, *_, work in results(problem, name, PAPER):
+        assert (assignment, work) == plain_rule(problem, name, plain.table(instance), instance.capacity)

@@ -9,7 +9,6 @@ import pytest
 from jaxsched import ALGORITHMS, Algorithm, InputError, Instance, generate_instances, log_cost, run_pool, train_drl
 from jaxsched.batch.algorithms import neural
 from jaxsched.batch.pool import run_pools
-from jaxsched.runtime.devices import workers
 from jaxsched.runtime.runs import load_tree
 from tests.batch import plain
 from tests.batch.cases import PROBLEMS
@@ -52,14 +51,13 @@ def test_log_cost():
     assert log_cost(3, 5, (1, 1)) == pytest.approx(np.log(9))
 
 
-@pytest.mark.parametrize("sizes", [(0, 5), (1, 2**36)])
-def test_many_instances_at_once_give_what_a_few_give(sizes):
-    """Only many small instances are scheduled with SIMD instructions."""
-    batch = generate_instances("makespan", 64 * 6 * workers(), nodes=(1, 32), tasks=(1, 128), sizes=sizes)
-    together = run_pool(batch, ["lpt", "spt", "greedy"], assignments=True)
-    apart = run_pool(batch[:60], together.algorithms, assignments=True)
-    np.testing.assert_array_equal(together.assignment[:60], apart.assignment)
-    np.testing.assert_array_equal(together.work[:60], apart.work)
+def test_many_instances_at_once_give_what_a_few_give():
+    """Many are sorted by size into several blocks."""
+    batch = generate_instances("makespan", 700, nodes=(1, 32), tasks=(1, 128), sizes=(0, 5))
+    together = run_pool(batch, ["lpt", "random"], assignments=True)
+    apart = run_pool(batch[:20], together.algorithms, assignments=True)
+    np.testing.assert_array_equal(together.assignment[:20], apart.assignment)
+    np.testing.assert_array_equal(together.work[:20], apart.work)
 
 
 def test_mixed_problems_and_sizes_keep_their_order():

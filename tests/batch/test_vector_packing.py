@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 
 from jaxsched import InputError, Instance, generate_instances, read_instances, run_pool, solve_instance
 from jaxsched.batch.registry import VECTOR_RULES
-from jaxsched.runtime.native import accelerator_form
-from tests.batch.cases import PATIENCE
 
 
 def fits(tasks, capacity):
@@ -53,7 +51,7 @@ def test_against_brute_force(exact):
     instance = Instance.of("vector-packing", sizes, capacity=capacity)
     fewest = optimum(sizes, capacity)
     for name in (*VECTOR_RULES, "best"):
-        answer = solve_instance(instance, name, time_limit=0.1)
+        answer = solve_instance(instance, name)
         assert answer.feasible and is_valid(sizes, capacity, answer.assignment)
         assert answer.lower_bound <= fewest <= answer.objective == len(set(answer.assignment))
 
@@ -108,15 +106,9 @@ def planted(nodes, resources):
 def test_best_finds_a_planted_optimum_that_the_rules_miss(nodes):
     instance = planted(nodes, 4)
     assert run_pool(instance, VECTOR_RULES).objective.min() > nodes
-    answer = solve_instance(instance, time_limit=PATIENCE)
+    answer = solve_instance(instance)
     assert (answer.objective, answer.gap, answer.stranded.tolist()) == (nodes, 0, [nodes] * 4 + [0])
     assert is_valid(instance.sizes, instance.capacity, answer.assignment)
-
-
-@pytest.mark.slow
-def test_so_do_the_chains_of_an_accelerator():
-    with accelerator_form():
-        assert solve_instance(planted(70, 4), time_limit=PATIENCE).objective == 70
 
 
 def test_the_bound_counts_tasks_that_cannot_share_a_node():
@@ -140,7 +132,7 @@ def test_too_few_nodes_or_too_large_a_task_is_infeasible(name):
     few = Instance.of("vector-packing", [[6, 1]] * 3, nodes=2, capacity=[10, 10])
     large = Instance.of("vector-packing", [[6, 8], [3, 0], [6, 0]], capacity=[10, 4])
     for instance in (few, large):
-        answer = solve_instance(instance, name, time_limit=0.05)
+        answer = solve_instance(instance, name)
         assert (answer.feasible, answer.objective) == (False, 2)
 
 
@@ -166,6 +158,6 @@ def test_the_public_pods_reach_their_bound(shared):
     capacity = {"cpu_milli": 128000, "memory_mib": 786432, "num_gpu": 8}
     path = shared / "data/vector-packing/openb_pod_list_default.csv"
     (pods,) = read_instances(path, "vector-packing", capacity=capacity).values()
-    answer = solve_instance(pods, time_limit=PATIENCE)
+    answer = solve_instance(pods)
     assert (answer.lower_bound, answer.binding) == (930, 2)
     assert answer.objective == 930 and is_valid(pods.sizes, pods.capacity, answer.assignment)

@@ -17,8 +17,6 @@ def test_a_device_agrees_with_itself_and_with_float64_and_a_wrong_one_is_caught(
     cpu = jax.devices("cpu")[0]
     answers = iter([np.ones(3), np.array([1, 1.02, 1]), np.array([np.nan]), np.ones(1)])
     monkeypatch.setattr(agreement, "STREAMS", 16)
-    best, _ = agreement.CHECKS["best's makespan"]
-    monkeypatch.setitem(agreement.CHECKS, "best's makespan", (best, 0.5))  # how far it gets depends on the machine
     for name in ("off", "NaN"):
         monkeypatch.setitem(agreement.CHECKS, name, (lambda: next(answers), 0.01))
     rows = agreement.agreement(cpu, cpu)

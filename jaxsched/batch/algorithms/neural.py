@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsched.batch.algorithms.rules import by_task
-from jaxsched.batch.arrays import scan_first, sorting_work
-from jaxsched.batch.evaluate import Solution, renumber_bins
+from jaxsched.batch.evaluate import Solution
 from jaxsched.batch.instance import Instance
+from jaxsched.batch.sequential import add, at, fold, integer, put, sorting_work
 from jaxsched.runtime.runs import load_tree
 
 FEATURES, WIDTHS = 12, (16, 16)
@@ -61,7 +60,7 @@ def outlook_of(instance: Instance) -> Outlook:
     least = jnp.where(real, least, 0)
     total = least.sum()
     typical = jnp.where(total > 0, total / instance.tasks, 1)
-    target = instance.capacity if instance.kind.packing else total / instance.nodes
+    target = instance.kind.target_load(instance, total)
     return Outlook(
         order, least[order], total - jnp.cumsum(least[order]), typical, least[order[instance.tasks - 1]], target
     )
@@ -79,14 +78,13 @@ def observe(instance: Instance, outlook: Outlook, loads: Array, position: Array)
     """Features [max_nodes, FEATURES] for the task at `position`, the nodes that it may take, and its size on each."""
     numbers = jnp.arange(instance.max_nodes)
     sizes = jnp.broadcast_to(instance.sizes[outlook.order[position]], loads.shape)
-    finish, real = loads + sizes, numbers < instance.nodes
-    if packing := instance.kind.packing:
-        real &= numbers <= jnp.sum(loads > 0)
+    kind, finish = instance.kind, loads + sizes
+    real = numbers < kind.candidates(instance, jnp.sum(loads > 0))
 
     def least(values: Array, among: Array) -> Array:
         return jnp.min(jnp.where(among, values, jnp.inf))
 
-    allowed = real & (finish <= jnp.maximum(instance.capacity, least(finish, real)))
+    allowed = real & (kind.fits(instance, finish) | (finish <= least(finish, real)))
     columns = (
         finish - least(finish, allowed),
         finish + least(-finish, allowed),
@@ -95,7 +93,7 @@ def observe(instance: Instance, outlook: Outlook, loads: Array, position: Array)
         finish + least(-loads, real),
         finish - outlook.target,
         finish + outlook.smallest - outlook.target,
-        4 * _waste(outlook, outlook.target - finish, position) if packing else (finish - outlook.target) / 4,
+        4 * _waste(outlook, outlook.target - finish, position) if kind.packing else (finish - outlook.target) / 4,
         sizes,
         jnp.where(loads > 0, 0, outlook.typical),
         outlook.remaining[position] / instance.nodes,
@@ -109,18 +107,18 @@ def follow(instance: Instance, score: Callable[[Array], Array]) -> Solution:
     """Give each task to the allowed node with the highest score. A unit of work is one neuron for one node."""
     outlook = outlook_of(instance)
 
-    def step(state: tuple[Array, Array], position: Array) -> tuple[tuple[Array, Array], Array]:
-        loads, work = state
+    def step(position: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        assignment, loads, work = state
         features, allowed, sizes = observe(instance, outlook, loads, position)
         node = jnp.argmax(jnp.where(allowed, score(features), -jnp.inf))
         work += allowed.sum() * (sum(WIDTHS) + 1)
         if instance.kind.packing:
             work += jnp.sum(loads > 0)  # the open bins that were tried for room
-        return (jnp.where(jnp.arange(instance.max_nodes) == node, loads + sizes, loads), work), node
+        return put(assignment, node, at(outlook.order, position)), add(loads, at(sizes, node), node), work
 
-    start = jnp.zeros(instance.max_nodes), jnp.zeros(())
-    (_, work), nodes = scan_first(instance.tasks, step, start, jnp.arange(instance.max_tasks))
-    return Solution(renumber_bins(instance, by_task(outlook.order, nodes)), work + sorting_work(instance.tasks))
+    start = jnp.zeros(instance.max_tasks, jnp.int32), jnp.zeros(instance.max_nodes), integer(0)
+    assignment, _, work = fold(instance.tasks, step, start)
+    return Solution(instance.kind.tidy(instance, assignment), work + sorting_work(instance.tasks))
 
 
 def drl(instance: Instance, key: Array) -> Solution:

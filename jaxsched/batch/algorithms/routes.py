@@ -1,7 +1,6 @@
 """Search routes: ways to split again the pooled tasks of two nodes (HCCMS, Algorithms 3 and 4).
 
-A route is a function from an instance and `Pooled` tasks to a `Split`. Its arrays have an entry for every task of the
-instance, longest first, so that every pair of nodes has one shape and pairs can be an axis.
+A route writes its split over the one before, so that its cost follows the pooled tasks and not the whole instance.
 """
 
 from collections.abc import Callable
@@ -9,177 +8,199 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxsched.batch.arrays import in_chunks, lowest, pick, row, scan_first, sorting_work
+from jaxsched.batch.evaluate import size_on
 from jaxsched.batch.instance import Instance
-from jaxsched.batch.problems.problem import Pair, Rank, Spread
-
-UNROLL = 8  # tasks in one turn of a route's loop, which an accelerator fuses into a few kernels
-
-
-class Schedule(NamedTuple):
-    """A solution, with its tasks longest first."""
-
-    sizes: Array  # [max_tasks], or [max_tasks, max_nodes] on unrelated nodes
-    nodes: Array  # [max_tasks], with -1 for padding
-    loads: Array
-    spread: Spread
-
-    def sizes_on(self, node: Array) -> Array:
-        return self.sizes[:, node] if self.sizes.ndim == 2 else self.sizes
-
-
-class Swaps(NamedTuple):
-    """For one node, the best task to give for each thing that it could take.
-
-    That is a task of another node or, in the last `max_nodes` entries, nothing from each node in turn.
-    """
-
-    partner: Array
-    rank: Rank
-    loads: Pair
-    given: Array  # a task's position, or `max_tasks` for none
+from jaxsched.batch.problems.problem import Pair, Spread
+from jaxsched.batch.sequential import Rank, argsort, at, before, fold, integer, pick, put, sorting_work, when
 
 
 class Pooled(NamedTuple):
-    """The tasks of two nodes."""
+    """The tasks of two nodes, longest first. The first `length` slots of each array are in use."""
 
-    member: Array  # [max_tasks]
-    in_second: Array  # [max_tasks]: those that the second node holds now
-    sizes: Pair  # each [max_tasks]: on the first node and on the second, and zero for other tasks
-    swaps: Swaps | None = None  # with the entries of other pairs ranked infinite
+    nodes: tuple[Array, Array]
+    loads: Pair  # of the two nodes now
+    spread: Spread  # of all nodes now
+    length: Array
+    total: Array  # of the tasks' sizes on the first node
+    positions: Array  # of the tasks among all tasks, longest first
+    in_second: Array  # whether the second node holds the task now
+    sizes: Array  # [max_tasks, 2] on the two nodes, or [max_tasks, 1] where those are equal
+
+    def sizes_at(self, slot: Array) -> Pair:
+        return at(self.sizes, slot, 0), at(self.sizes, slot, self.sizes.shape[1] - 1)
+
+    def emptied(self, first: Array, second: Array, loads: Array) -> "Pooled":
+        """The same arrays, ready for the tasks of two other nodes."""
+        pair = at(loads, first), at(loads, second)
+        return self._replace(nodes=(first, second), loads=pair, length=integer(0), total=jnp.zeros(()))
+
+    def with_task(self, instance: Instance, position: Array, task: Array, in_second: Array) -> "Pooled":
+        slot, size = self.length, size_on(instance, task, self.nodes[0])
+        sizes = put(self.sizes, size, slot, 0)
+        if instance.unrelated:
+            sizes = put(sizes, size_on(instance, task, self.nodes[1]), slot, 1)
+        positions, sides = put(self.positions, position, slot), put(self.in_second, in_second, slot)
+        return self._replace(
+            length=slot + 1, total=self.total + size, positions=positions, in_second=sides, sizes=sizes
+        )
 
 
 class Split(NamedTuple):
     loads: Pair
-    to_second: Array  # [max_tasks]
-    work: Array
+    to_second: Array  # for each slot, whether its task goes to the second node
+    queue: Array  # room for a route to arrange the slots in
+    work: Array  # of this split and all before it
 
 
-Route = Callable[[Instance, Pooled], Split]
+def workspace(instance: Instance) -> tuple[Pooled, Split]:
+    """The arrays that pooling and the routes write over."""
+    zero, none = jnp.zeros(()), integer(0)
+    slots, sides = jnp.zeros(instance.max_tasks, jnp.int32), jnp.zeros(instance.max_tasks, bool)
+    sizes = jnp.zeros((instance.max_tasks, 1 + instance.unrelated))
+    pooled = Pooled((none, none), (zero, zero), Spread(zero, zero), none, zero, slots, sides, sizes)
+    return pooled, Split((zero, zero), sides, slots, none)
 
 
-def pooled_tasks(schedule: Schedule, first: Array, second: Array) -> Pooled:
-    member = (schedule.nodes == first) | (schedule.nodes == second)
-    sizes = jnp.where(member, schedule.sizes_on(first), 0), jnp.where(member, schedule.sizes_on(second), 0)
-    return Pooled(member, schedule.nodes == second, sizes)
+def _begun(split: Split, work: Array) -> Split:
+    return split._replace(loads=(jnp.zeros(()), jnp.zeros(())), work=split.work + work)
 
 
-def _give(loads: Pair, sizes: Pair, to_second: Array) -> Pair:
-    return loads[0] + jnp.where(to_second, 0, sizes[0]), loads[1] + jnp.where(to_second, sizes[1], 0)
+def _give(pooled: Pooled, split: Split, slot: Array, to_second: Array) -> Split:
+    (first, second), sizes = split.loads, pooled.sizes_at(slot)
+    loads = pick(to_second, (first, second + sizes[1]), (first + sizes[0], second))
+    return split._replace(loads=loads, to_second=put(split.to_second, to_second, slot))
 
 
-def _deal(instance: Instance, pooled: Pooled, goes_second: Callable[[Pair, Pair, Array], Array], work: Array) -> Split:
-    """Deal out the tasks, longest first, by `goes_second(loads, sizes, position)`."""
-
-    def step(loads: Pair, task: tuple[Pair, Array]) -> tuple[Pair, Array]:
-        to_second = goes_second(loads, *task)
-        return _give(loads, task[0], to_second), to_second
-
-    tasks = pooled.sizes, jnp.arange(instance.max_tasks)
-    return Split(*lax.scan(step, (jnp.zeros(()), jnp.zeros(())), tasks, unroll=UNROLL), work)
-
-
-def lpt(instance: Instance, pooled: Pooled) -> Split:
+def lpt(instance: Instance, pooled: Pooled, split: Split) -> Split:
     """Each task, longest first, goes where it finishes first."""
-    work = 2 * pooled.member.sum()
-    return _deal(instance, pooled, lambda loads, sizes, _: loads[1] + sizes[1] < loads[0] + sizes[0], work)
+
+    def step(slot: Array, split: Split) -> Split:
+        (first, second), sizes = split.loads, pooled.sizes_at(slot)
+        return _give(pooled, split, slot, second + sizes[1] < first + sizes[0])
+
+    return fold(pooled.length, step, _begun(split, 2 * pooled.length))
 
 
-def mlpt(instance: Instance, pooled: Pooled) -> Split:
+def mlpt(instance: Instance, pooled: Pooled, split: Split) -> Split:
     """The lighter node takes the task on which it most outdoes the other, the longest of equals (Algorithm 3)."""
     if not instance.unrelated:
-        return lpt(instance, pooled)
-    length, slots = pooled.member.sum(), jnp.arange(instance.max_tasks, dtype=jnp.int32)
-    gaps = jnp.where(pooled.member, pooled.sizes[0] - pooled.sizes[1], jnp.inf)
-    gaps, _, queue = lax.sort((gaps, -pooled.sizes[0], slots), num_keys=3, is_stable=False)
-    # The first node takes from the front of the queue and the second from the back, but within a run of equal gaps
-    # both take the frontmost task that is left. These are the bounds of each slot's run.
-    starts = lax.cummax(jnp.where(gaps != jnp.roll(gaps, 1), slots, 0))
-    ends = lax.cummin(jnp.where(gaps != jnp.roll(gaps, -1), slots + 1, length), reverse=True)
+        return lpt(instance, pooled, split)
 
-    def step(state: tuple[Pair, Array, Array], _: Array) -> tuple[tuple[Pair, Array, Array], tuple[Array, Array]]:
-        loads, front, back = state  # the first node has `front` tasks, and the second `length - back`
-        to_second = loads[0] > loads[1]
-        wanted = jnp.where(to_second, back - 1, front)
-        task = queue[jnp.maximum(starts[wanted], front) + jnp.maximum(ends[wanted] - back, 0)]
-        loads = _give(loads, row(pooled.sizes, task), to_second)
-        return (loads, front + ~to_second, back - to_second), (task, to_second)
+    def rank(slot: Array) -> Rank:
+        first, second = pooled.sizes_at(slot)
+        return first - second, -first
 
-    start = (jnp.zeros(()), jnp.zeros(())), jnp.zeros_like(length), length
-    (loads, _, _), (tasks, to_second) = scan_first(length, step, start, slots, UNROLL)
-    return Split(loads, jnp.zeros_like(to_second).at[tasks].max(to_second), 2 * length + sorting_work(length))
+    queue = argsort(pooled.length, rank, split.queue)
 
+    def tied(place: Array) -> Array:
+        return rank(at(queue, place - 1))[0] == rank(at(queue, place))[0]
 
-def _fill(instance: Instance, pooled: Pooled, target: Array, last: Array | int, work: Array) -> Split:
-    """The first node takes each task that keeps it within `target`; or takes the task at `last`, and no more."""
+    # The first node takes from the front of the queue, and the second from the back. Among ties both want the front
+    # one, so the second works forwards through the last run of ties: it begins at `run`, and `cursor` to `end` is left.
+    def step(_: Array, state: tuple[Split, Array, tuple[Array, ...]]) -> tuple[Split, Array, tuple[Array, ...]]:
+        split, front, (run, cursor, end) = state
 
-    def goes_second(loads: Pair, sizes: Pair, position: Array) -> Array:
-        return ~((position == last) | ((loads[0] + sizes[0] <= target) & (position < last)))
+        def earlier_run(_: tuple[Array, ...]) -> tuple[Array, ...]:
+            start = lax.while_loop(lambda place: (place > front) & tied(place), lambda place: place - 1, run - 1)
+            return start, start, run
 
-    return _deal(instance, pooled, goes_second, work)
+        run, cursor, end = when(cursor == end, earlier_run, state[2])
+        to_second = split.loads[0] > split.loads[1]
+        from_run = to_second | (front == run)
+        split = _give(pooled, split, at(queue, jnp.where(from_run, cursor, front)), to_second)
+        return split, front + ~from_run, (run, cursor + from_run, end)
 
-
-def bfd(instance: Instance, pooled: Pooled) -> Split:
-    """Fill the first node, longest task first, to the capacity of a bin or else to half the pooled load."""
-    target = instance.capacity if instance.kind.packing else pooled.sizes[0].sum() / 2
-    return _fill(instance, pooled, target, instance.max_tasks, pooled.member.sum())
+    split = _begun(split._replace(queue=integer(0)), 2 * pooled.length + sorting_work(pooled.length))
+    last_run: tuple[Array, ...] = (pooled.length,) * 3
+    return fold(pooled.length, step, (split, integer(0), last_run))[0]._replace(queue=queue)
 
 
-def best_bfd(instance: Instance, pooled: Pooled) -> Split:
-    """As `bfd`, but the first node may end just over its target if that comes closer (Algorithm 4).
+def _fill(pooled: Pooled, split: Split, target: Array, last: Array) -> Split:
+    """The first node takes each task before the slot `last` that keeps it within `target`, and then that at `last`."""
 
-    In bin packing the target is what the first bin must hold for the rest to fit in the second, so it must be met.
-    """
-    packing, total = instance.kind.packing, pooled.sizes[0].sum()
-    target = jnp.maximum(total - instance.capacity, 0) if packing else total / 2
+    def step(slot: Array, split: Split) -> Split:
+        fits = split.loads[0] + pooled.sizes_at(slot)[0] <= target
+        return _give(pooled, split, slot, ~((slot == last) | (fits & (slot < last))))
 
-    def step(state: tuple[Array, ...], task: tuple[Array, Array]) -> tuple[tuple[Array, ...], None]:
-        (load, least, last), (size, position) = state, task
-        over = load + size - target
-        closest = pick((over > 0) & (over < least), (over, position), (least, last))
-        return (jnp.where(over > 0, load, load + size), *closest), None
-
-    start: tuple[Array, ...] = jnp.zeros(()), jnp.array(jnp.inf, float), jnp.array(instance.max_tasks)
-    (load, least, last), _ = lax.scan(step, start, (pooled.sizes[0], jnp.arange(instance.max_tasks)), unroll=UNROLL)
-    under = (load == target) if packing else (target - load <= least)
-    return _fill(instance, pooled, target, jnp.where(under, instance.max_tasks, last), 2 * pooled.member.sum())
+    return fold(pooled.length, step, _begun(split, pooled.length))
 
 
-def swaps_of(instance: Instance, schedule: Schedule, node: Array) -> Swaps:
-    """Rank every move and swap between `node` and all others at once, since each task is in only one of those pairs."""
-    none = instance.max_tasks
-    givens, held = jnp.arange(none + 1, dtype=jnp.int32), jnp.append(schedule.nodes == node, True)
-    sizes = jnp.concatenate([schedule.sizes, jnp.zeros_like(schedule.sizes[:1])])
-    padded, loads = schedule._replace(sizes=sizes), schedule.loads
-
-    def best_given(item: tuple[Array, Array]) -> Swaps:
-        taken, partner = item
-        here, there, is_first = padded.sizes_on(node), padded.sizes_on(partner), node < partner
-        old = pick(is_first, (loads[node], loads[partner]), (loads[partner], loads[node]))
-
-        def outcome(given: Array) -> tuple[Rank, Pair]:
-            gift, gain = (here[given], there[given]), (here[taken], there[taken])
-            (leaving, out), (coming, back) = pick(
-                is_first, ((given, gift), (taken, gain)), ((taken, gain[::-1]), (given, gift[::-1]))
-            )
-            new = old[0] - out[0] + back[0], old[1] + out[1] - back[1]
-            # Ties go to no change, then to the first node's longest task, then to the second node's shortest.
-            tie = leaving * (none + 1) + jnp.where(coming == none, none, none - 1 - coming)
-            tie = jnp.where((leaving == none) & (coming == none), -1, tie)
-            return (*instance.kind.change(instance, schedule.spread, old, new), tie), new
-
-        given, rank = lowest(outcome(givens)[0], held)
-        return Swaps(partner, rank, outcome(given)[1], given)
-
-    takens = jnp.minimum(jnp.arange(none + instance.max_nodes, dtype=jnp.int32), none)
-    return in_chunks(best_given, (takens, jnp.append(schedule.nodes, jnp.arange(instance.max_nodes))), none)
+def bfd(instance: Instance, pooled: Pooled, split: Split) -> Split:
+    """Fill the first node up to a target, longest task first, and give the rest to the second."""
+    return _fill(pooled, split, instance.kind.fill_limit(instance, pooled.total), pooled.length)
 
 
-def move_or_swap(instance: Instance, pooled: Pooled) -> Split:
+def best_bfd(instance: Instance, pooled: Pooled, split: Split) -> Split:
+    """As `bfd`, but the first node may end just over its target if that comes closer (Algorithm 4)."""
+    target = instance.kind.fill_target(instance, pooled.total)
+
+    def step(slot: Array, state: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
+        load, closest = state
+        reached = load + pooled.sizes_at(slot)[0]
+        closer = (reached > target) & (reached - target < closest[0])
+        return jnp.where(reached <= target, reached, load), pick(closer, (reached - target, slot), closest)
+
+    load, (over, last) = fold(pooled.length, step, (jnp.zeros(()), (jnp.array(jnp.inf, float), pooled.length)))
+    last = jnp.where(instance.kind.prefers_under(target - load, over), pooled.length, last)
+    return _fill(pooled, split._replace(work=split.work + pooled.length), target, last)
+
+
+class Swap(NamedTuple):
+    rank: Rank
+    loads: Pair
+    leaving: Array  # a place in the queue, among the first node's tasks
+    coming: Array  # likewise among the second node's
+
+
+def move_or_swap(instance: Instance, pooled: Pooled, split: Split) -> Split:
     """The best split of those that move one task or swap two."""
-    assert pooled.swaps is not None
-    taken, positions = lowest(pooled.swaps.rank)[0], jnp.arange(instance.max_tasks)
-    moved = (positions == taken) | (positions == pooled.swaps.given[taken])
-    length, second = pooled.member.sum(), pooled.in_second.sum()
-    return Split(row(pooled.swaps.loads, taken), pooled.in_second ^ moved, 2 * second * (length - second) + length)
+    length, old = pooled.length, pooled.loads
+
+    # The queue gets the first node's tasks, longest first, and then the second node's, shortest first.
+    def separate(slot: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        sides, queue, own = state
+        other = at(pooled.in_second, slot)
+        return put(sides, other, slot), put(queue, slot, jnp.where(other, length - 1 - slot + own, own)), own + ~other
+
+    sides, queue, own = fold(length, separate, (split.to_second, split.queue, integer(0)))
+
+    def sizes(place: Array, end: Array) -> Pair:
+        """One place past a node's tasks stands for no task, which makes a move a kind of swap."""
+        return pick(place < end, pooled.sizes_at(at(queue, place)), (jnp.zeros(()), jnp.zeros(())))
+
+    def swap(new: Pair, leaving: Array, coming: Array) -> Swap:
+        return Swap(instance.kind.change(instance, pooled.spread, old, new), new, leaving, coming)
+
+    def try_leaving(leaving: Array, best: Swap) -> Swap:
+        out = sizes(leaving, own)
+
+        def try_coming(coming: Array, best: Swap) -> Swap:
+            back = sizes(coming, length)
+            other = swap((old[0] - out[0] + back[0], old[1] + out[1] - back[1]), leaving, coming)
+            return when(before(other.rank, best.rank), lambda _: other, best)
+
+        return fold(length + 1, try_coming, best, own)
+
+    best = fold(own + 1, try_leaving, swap(old, own, length))
+
+    def send(place: Array, to_second: ArrayLike) -> Callable[[Array], Array]:
+        return lambda sides: put(sides, to_second, at(queue, place))
+
+    sides = when(best.leaving < own, send(best.leaving, True), sides)
+    sides = when(best.coming < length, send(best.coming, False), sides)
+    return Split(best.loads, sides, queue, split.work + 2 * own * (length - own) + length)
+
+
+ROUTES = (lpt, mlpt, bfd, best_bfd, move_or_swap)  # of equally good splits, a search takes the earlier route's
+
+
+def reassign(pooled: Pooled, split: Split, order: Array, assignment: Array) -> Array:
+    """The assignment with the pooled tasks where the split puts them."""
+
+    def step(slot: Array, assignment: Array) -> Array:
+        node = jnp.where(at(split.to_second, slot), pooled.nodes[1], pooled.nodes[0])
+        return put(assignment, node, at(order, at(pooled.positions, slot)))
+
+    return fold(pooled.length, step, assignment)

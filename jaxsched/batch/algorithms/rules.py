@@ -1,166 +1,195 @@
-"""Rules that place each task once and never move it. Tasks are scanned, and nodes are an axis."""
+"""Rules that place each task once and never move it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxsched.batch.arrays import below, draw, lowest, scan_first, sorting_work, stream_of
-from jaxsched.batch.evaluate import Solution, renumber_bins
+from jaxsched.batch.draws import below, draw, stream_of
+from jaxsched.batch.evaluate import Solution, size_on, spread_if_needed
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.problems.bin_packing import BinPacking
-from jaxsched.batch.problems.problem import Rank, spread_of
+from jaxsched.batch.sequential import (
+    Rank,
+    add,
+    argmin,
+    argsort,
+    at,
+    fill,
+    fold,
+    integer,
+    pick,
+    put,
+    sorting_work,
+    total,
+    when,
+)
 
 # Tasks are taken in ascending order of this factor times their length.
 LONGEST_FIRST, AS_GIVEN, SHORTEST_FIRST = -1, 0, 1
 
 
-class Offer(NamedTuple):
-    """What a rule knows when it places a task. Each is [max_nodes]."""
-
-    loads: Array
-    sizes: Array  # of the task, on each node
-    candidates: Array  # the nodes that exist. Empty bins are all alike, so the first stands for the rest
-
-
 class Placed(NamedTuple):
-    nodes: Array  # [max_tasks], in the order of placing
+    """The tasks that have been placed so far."""
+
+    assignment: Array
     loads: Array
+    opened: Array  # one more than the highest node in use
     work: Array
 
 
-def ordered(instance: Instance, factor: int) -> tuple[Array, Array]:
-    """The tasks by length, ties as given and padding last, and the work of ordering them.
+# From what has been placed and the next task, to that task's node and the work of choosing it.
+Choice = Callable[[Placed, Array], tuple[Array, Array]]
+
+
+def ordered(instance: Instance, factor: ArrayLike) -> tuple[Array, Array]:
+    """The tasks by length, with ties as given, and the work of ordering them.
 
     On unrelated nodes a task's length is its mean size.
     """
-    tasks = jnp.arange(instance.max_tasks)
-    if factor == AS_GIVEN:
-        return tasks, jnp.zeros(())
-    lengths, work = instance.sizes, sorting_work(instance.tasks).astype(float)
-    if instance.unrelated:
-        lengths, work = lengths.sum(1), work + instance.tasks * instance.nodes
-    return jnp.argsort(jnp.where(tasks < instance.tasks, factor * lengths, jnp.inf)), work
+
+    def summed_size(task: Array) -> Array:
+        return total(instance.nodes, partial(size_on, instance, task))
+
+    def sort(given: tuple[Array, Array]) -> tuple[Array, Array]:
+        lengths, work = instance.sizes, sorting_work(instance.tasks)
+        if instance.unrelated:
+            lengths = fill(jnp.zeros(instance.max_tasks), instance.tasks, summed_size)
+            work += instance.tasks * instance.nodes
+        keys = factor * lengths
+        return argsort(instance.tasks, lambda task: (at(keys, task),), given[0]), work
+
+    return when(factor != AS_GIVEN, sort, (jnp.arange(instance.max_tasks, dtype=jnp.int32), integer(0)))
 
 
-def by_task(order: Array, nodes: Array) -> Array:
-    """The assignment that gives task `order[i]` to `nodes[i]`."""
-    return jnp.zeros_like(nodes).at[order].set(nodes, unique_indices=True)
+def place(instance: Instance, order: Array, choose: Choice) -> Placed:
+    """Give each task, in this order, the node that `choose` returns."""
+
+    def step(position: Array, placed: Placed) -> Placed:
+        task = at(order, position)
+        node, work = choose(placed, task)
+        assignment, loads = put(placed.assignment, node, task), add(placed.loads, size_on(instance, task, node), node)
+        return Placed(assignment, loads, jnp.maximum(placed.opened, node + 1), placed.work + work)
+
+    nothing = Placed(jnp.zeros(instance.max_tasks, jnp.int32), jnp.zeros(instance.max_nodes), integer(0), integer(0))
+    return fold(instance.tasks, step, nothing)
 
 
-def place(
-    instance: Instance, sizes: Array, choose: Callable[[Offer, Any], tuple[Array, Array]], hints: Any, count: Array
-) -> Placed:
-    """Give each of the first `count` tasks of `sizes` a node: `choose(offer, hint)` returns it, and the work."""
-    numbers = jnp.arange(instance.max_nodes, dtype=jnp.int32)
+def preference(instance: Instance, loads: Array, task: Array) -> Callable[[Array], Rank]:
+    """How the problem ranks each node for a task."""
+    spread = spread_if_needed(instance, loads)
 
-    def step(state: tuple[Array, Array, Array], task: tuple[Array, Any]) -> tuple[tuple[Array, Array, Array], Array]:
-        (loads, opened, work), (size, hint) = state, task
-        reach = jnp.minimum(opened + 1, instance.nodes) if instance.kind.packing else instance.nodes
-        node, examined = choose(Offer(loads, jnp.broadcast_to(size, loads.shape), numbers < reach), hint)
-        return (loads + jnp.where(numbers == node, size, 0), jnp.maximum(opened, node + 1), work + examined), node
+    def rank(node: Array) -> Rank:
+        load = at(loads, node)
+        return instance.kind.placement(instance, spread, load, load + size_on(instance, task, node))
 
-    start = jnp.zeros(instance.max_nodes), jnp.int32(0), jnp.zeros(())
-    (loads, _, work), nodes = scan_first(count, step, start, (sizes, hints))
-    return Placed(nodes, loads, work)
+    return rank
 
 
-def preference(instance: Instance, offer: Offer) -> Rank:
-    """How a greedy step ranks the nodes."""
-    return instance.kind.placement(instance, spread_of(instance, offer.loads), offer.loads, offer.loads + offer.sizes)
+def with_room(instance: Instance, loads: Array, task: Array, first: Array) -> tuple[Array, Array]:
+    """The node `first` or the next with room, in a ring; failing that, the least overfull. And how many were tried."""
+
+    def finish(node: Array) -> Array:
+        return at(loads, node) + size_on(instance, task, node)
+
+    def full(node: Array) -> Array:
+        return ~instance.kind.fits(instance, finish(node))
+
+    node, tried = lax.while_loop(
+        lambda state: full(state[0]) & (state[1] < instance.nodes),
+        lambda state: (jnp.where(state[0] + 1 < instance.nodes, state[0] + 1, 0), state[1] + 1),
+        (integer(first), integer(1)),
+    )
+    return when(full(node), lambda _: argmin(instance.nodes, lambda node: (finish(node),))[0], node), tried
 
 
-def place_greedily(instance: Instance, sizes: Array) -> tuple[Array, Array]:
-    """A node for each task of `sizes`, and the work."""
-
-    def choose(offer: Offer, _: None) -> tuple[Array, Array]:
-        return lowest(preference(instance, offer), offer.candidates)[0], offer.candidates.sum()
-
-    nodes, _, work = place(instance, sizes, choose, None, instance.tasks)
-    return nodes, work
+def greedy(instance: Instance, stream: Array, placed: Placed, task: Array) -> tuple[Array, Array]:
+    """The node that the problem prefers."""
+    candidates = instance.kind.candidates(instance, placed.opened)
+    return argmin(candidates, preference(instance, placed.loads, task))[0], candidates
 
 
-def place_where_room(instance: Instance, sizes: Array, firsts: Array) -> tuple[Array, Array]:
-    """Each task tries its node in `firsts`, then those after it in a ring; failing that, it overflows least."""
-    numbers, firsts = jnp.arange(instance.max_nodes), firsts.astype(jnp.int32)
-
-    def choose(offer: Offer, first: Array) -> tuple[Array, Array]:
-        finish, distance = offer.loads + offer.sizes, numbers - first + jnp.where(numbers < first, instance.nodes, 0)
-        rank = jnp.where(finish <= instance.capacity, distance, instance.nodes), finish
-        node, (passed, _) = lowest(rank, numbers < instance.nodes)
-        return node, jnp.minimum(passed + 1, instance.nodes)
-
-    limited = instance.capacity < jnp.inf
-    nodes, _, work = place(instance, sizes, choose, firsts, limited * instance.tasks)
-    return jnp.where(limited, nodes, firsts), jnp.where(limited, work, instance.tasks)
+def random_node(instance: Instance, stream: Array, placed: Placed, task: Array) -> tuple[Array, Array]:
+    return with_room(instance, placed.loads, task, below(draw(stream, task), instance.nodes))
 
 
-def random_node(instance: Instance, key: Array, task: Array) -> Array:
-    return below(draw(stream_of(key, 0), task), instance.nodes)
+def round_robin(instance: Instance, stream: Array, placed: Placed, task: Array) -> tuple[Array, Array]:
+    return with_room(instance, placed.loads, task, task % instance.nodes)
 
 
-def next_node(instance: Instance, key: Array, task: Array) -> Array:
-    return task % instance.nodes
+def first_fit(instance: Instance, stream: Array, placed: Placed, task: Array) -> tuple[Array, Array]:
+    return with_room(instance, placed.loads, task, integer(0))
 
 
-def first_node(instance: Instance, key: Array, task: Array) -> Array:
-    return jnp.zeros_like(task)
+CHOICES = (greedy, random_node, round_robin, first_fit)
 
 
-def as_bins(instance: Instance, total: Array) -> Instance:
-    """The nodes as bins: if they are not bins already, as large as the mean load."""
-    if instance.kind.packing:
-        return instance
-    return replace(instance, problem=BinPacking.name, capacity=jnp.minimum(total / instance.nodes, instance.capacity))
+def list_schedule(instance: Instance, key: Array, *, order: ArrayLike, choice: ArrayLike) -> Solution:
+    """List scheduling: take the tasks in an `order`, and give each a node by one of the `CHOICES`."""
+    tasks, sorting = ordered(instance, order)
+    ways = [partial(way, instance, stream_of(key, 0)) for way in CHOICES]
+    placed = place(instance, tasks, partial(lax.switch, choice, ways))
+    # First fit opens bins in order, so it leaves no gaps.
+    assignment = when(choice != CHOICES.index(first_fit), partial(instance.kind.tidy, instance), placed.assignment)
+    return Solution(assignment, sorting + placed.work)
 
 
-@dataclass(frozen=True)
-class ListRule:
-    """List scheduling: an order of the tasks, and a way to choose each one's node."""
+def list_rule(order: int, choice: Callable[..., tuple[Array, Array]]) -> Partial:
+    """A method for the pool. Its settings are traced, so that all such rules share their compiled code."""
+    return Partial(list_schedule, order=order, choice=CHOICES.index(choice))
 
-    order: int = AS_GIVEN
-    # The node that a task tries first, element by element. Without it a task takes the node that the problem prefers.
-    tries: Callable[[Instance, Array, Array], Array] | None = None
-    best_fit: bool = False  # whether to prefer nodes as bin packing does, whatever the problem
 
-    @property
-    def renumbers(self) -> bool:
-        """First fit opens bins in order, so it needs no renumbering."""
-        return self.tries is not first_node
+def _greedily(instance: Instance, key: Array, order: int) -> tuple[Array, Array]:
+    tasks, sorting = ordered(instance, order)
+    placed = place(instance, tasks, partial(greedy, instance, key))
+    return placed.assignment, sorting + placed.work
 
-    def __call__(self, instance: Instance, key: Array) -> Solution:
-        order, sorting = ordered(instance, self.order)
-        sizes = instance.sizes[order]
-        if self.tries:
-            nodes, work = place_where_room(instance, sizes, self.tries(instance, key, order))
-        else:
-            nodes, work = place_greedily(as_bins(instance, sizes.sum()) if self.best_fit else instance, sizes)
-        assignment = by_task(order, nodes)
-        return Solution(renumber_bins(instance, assignment) if self.renumbers else assignment, sorting + work)
+
+def best_fit_decreasing(instance: Instance, key: Array) -> Solution:
+    """Each task, longest first, to the fullest node with room. Nodes that are no bins hold the mean load."""
+    capacity = instance.kind.bin_size(instance, instance.sizes.sum())
+    assignment, work = _greedily(replace(instance, problem=BinPacking.name, capacity=capacity), key, LONGEST_FIRST)
+    return Solution(instance.kind.tidy(instance, assignment), work)
+
+
+class Plan(NamedTuple):
+    """What Min-Min remembers of each task."""
+
+    nodes: Array  # where it would finish first, or has been placed
+    finishes: Array  # infinite once it has been placed
+    work: Array
 
 
 def min_min(instance: Instance, key: Array) -> Solution:
-    """Again and again, place the task that can finish first. On identical nodes that is the shortest.
-
-    The sequential method looks again only at tasks whose best node has just been given work, and so does the count.
-    """
+    """Again and again, place the task that can finish first. On identical nodes that is the shortest."""
     if not instance.unrelated:
-        return ListRule(SHORTEST_FIRST)(instance, key)
-    tasks, nodes = jnp.arange(instance.max_tasks), jnp.arange(instance.max_nodes)
+        assignment, work = _greedily(instance, key, SHORTEST_FIRST)
+        return Solution(instance.kind.tidy(instance, assignment), work)
 
-    def step(state: tuple[Array, ...], _: Array) -> tuple[tuple[Array, ...], None]:
-        assignment, waiting, loads, work = state
-        best, finishes = jax.vmap(lambda sizes: lowest((loads + sizes,), nodes < instance.nodes))(instance.sizes)
-        task, (finish,) = lowest(finishes, waiting)
-        left = waiting & (tasks != task)
-        work += waiting.sum() + instance.nodes * jnp.sum(left & (best == best[task]))
-        return (jnp.where(waiting, best, assignment), left, jnp.where(nodes == best[task], finish, loads), work), None
+    def place_next(_: Array, state: tuple[Plan, Array, Array]) -> tuple[Plan, Array, Array]:
+        plan, loads, last_node = state
 
-    first_look = (instance.tasks * instance.nodes).astype(float)
-    unplaced, loads = jnp.zeros_like(tasks, jnp.int32), jnp.zeros(instance.max_nodes)
-    start: tuple[Array, ...] = unplaced, tasks < instance.tasks, loads, first_look
-    (assignment, _, _, work), _ = scan_first(instance.tasks, step, start, tasks)
-    return Solution(assignment, work)
+        def look_again(task: Array, plan: Plan) -> Plan:
+            node, (finish,) = argmin(instance.nodes, lambda node: (at(loads, node) + size_on(instance, task, node),))
+            return Plan(put(plan.nodes, node, task), put(plan.finishes, finish, task), plan.work + instance.nodes)
+
+        def visit(task: Array, state: tuple[Plan, tuple[Array, Array]]) -> tuple[Plan, tuple[Array, Array]]:
+            plan, earliest = state
+            waiting = at(plan.finishes, task) < jnp.inf
+            # A task's earliest finish changes only if its node has just been given work.
+            plan = when(waiting & (at(plan.nodes, task) == last_node), partial(look_again, task), plan)
+            finish = at(plan.finishes, task)
+            return plan._replace(work=plan.work + waiting), pick(finish < earliest[0], (finish, task), earliest)
+
+        plan, (finish, task) = fold(instance.tasks, visit, (plan, (jnp.array(jnp.inf, float), integer(0))))
+        node = at(plan.nodes, task)
+        return plan._replace(finishes=put(plan.finishes, jnp.inf, task)), put(loads, finish, node), node
+
+    plan = Plan(jnp.zeros(instance.max_tasks, jnp.int32), jnp.zeros(instance.max_tasks), integer(0))
+    plan, _, _ = fold(instance.tasks, place_next, (plan, jnp.zeros(instance.max_nodes), integer(0)))
+    return Solution(plan.nodes, plan.work)

@@ -1,153 +1,178 @@
 """Local search over pairs of nodes (HCCMS, Algorithm 2): take the best neighbour until none improves.
 
-A move changes two nodes, so only their pairs need splitting anew, and the best split of every other pair is
-remembered. One step examines two stale nodes against all others, and then, if none is left stale, makes the best move.
-So the first look at all pairs is made of the same steps as the rest, and instances need not be in the same phase.
+A neighbour pools the tasks of two nodes and splits them again by a route. A move changes two nodes, so only their
+pairs are split anew, and the best split of every other pair is remembered.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxsched.batch.algorithms.routes import Route, Schedule, Split, move_or_swap, pooled_tasks, swaps_of
-from jaxsched.batch.algorithms.rules import LONGEST_FIRST, by_task, ordered
-from jaxsched.batch.arrays import in_chunks, lowest, pick, row
-from jaxsched.batch.evaluate import Solution, loads_of, renumber_bins
+from jaxsched.batch.algorithms.routes import ROUTES, Pooled, Split, workspace
+from jaxsched.batch.algorithms.rules import LONGEST_FIRST, ordered
+from jaxsched.batch.evaluate import Solution, size_on, spread_if_needed
 from jaxsched.batch.instance import Instance
-from jaxsched.batch.problems.problem import Pair, spread_of
-from jaxsched.runtime.early_end import largest_in_batch
+from jaxsched.batch.problems.problem import Pair
+from jaxsched.batch.sequential import Rank, add, at, before, fold, integer, pick, put, when
 
 MOVES_PER_TASK = 100  # after which a search gives up
-STEPS_PER_CALL = 8  # between tests for the end
+NONE = -1  # for a route or a node
 
 
-class Neighbour(NamedTuple):
-    """The best split of a pair of nodes."""
+class Schedule(NamedTuple):
+    """A solution in which each node has a linked list of its tasks, by their positions in the order of length."""
 
-    route: Array  # its index in the search's routes, or -1 if none improves
-    loads: Pair
-
-
-class SearchState(NamedTuple):
     assignment: Array
-    order: Array  # the tasks, longest first
-    nodes: Array  # how many take part: in bin packing, the bins that the start uses
-    neighbours: Neighbour  # each [max_nodes, max_nodes], with the lower node first
-    stale: Array  # [max_nodes]: the nodes whose pairs wait to be examined
-    all_fresh: Array  # whether no move has been made since all nodes were stale
+    loads: Array
+    heads: Array  # [max_nodes]: the first position of each list
+    links: Array  # [max_tasks]: the next position, or `max_tasks` at the end
+
+    def prepend(self, instance: Instance, order: Array, position: Array, node: Array) -> "Schedule":
+        task, links = at(order, position), put(self.links, at(self.heads, node), position)
+        loads = add(self.loads, size_on(instance, task, node), node)
+        return Schedule(put(self.assignment, node, task), loads, put(self.heads, position, node), links)
+
+
+class Neighbours(NamedTuple):
+    """The best split of each pair of nodes, with the lower node first; and the workspace of the routes."""
+
+    routes: Array  # [max_nodes, max_nodes]: an index into `ROUTES`, or NONE if no split improves
+    loads: Array  # [max_nodes, max_nodes, 2]
+    pooled: Pooled
+    split: Split
+
+
+class Move(NamedTuple):
+    rank: Rank
+    nodes: tuple[Array, Array]
+
+
+class Search(NamedTuple):
+    schedule: Schedule
+    neighbours: Neighbours
+    changed: tuple[Array, Array]  # the nodes of the last move, or NONE if all pairs must be split anew
+    moves: Array
     improving: Array
-    moves_left: Array
-    work: Array
-
-    @property
-    def running(self) -> Array:
-        return self.improving & (self.moves_left > 0)
 
 
-def schedule_of(instance: Instance, order: Array, assignment: Array) -> Schedule:
-    loads = loads_of(instance, assignment)
-    nodes = jnp.where(order < instance.tasks, assignment[order], -1)
-    return Schedule(instance.sizes[order], nodes, loads, spread_of(instance, loads))
+def _schedule_of(instance: Instance, order: Array, assignment: Array) -> Schedule:
+    def step(count: Array, schedule: Schedule) -> Schedule:
+        position = instance.tasks - 1 - count
+        return schedule.prepend(instance, order, position, at(assignment, at(order, position)))
+
+    blank, heads = jnp.zeros_like(order), jnp.full(instance.max_nodes, instance.max_tasks, jnp.int32)
+    return fold(instance.tasks, step, Schedule(blank, jnp.zeros(instance.max_nodes), heads, blank))
 
 
-@dataclass(frozen=True)
-class LocalSearch:
-    """A search along these routes, of which the earlier wins a tie."""
+def _pool(instance: Instance, order: Array, schedule: Schedule, first: Array, second: Array, old: Pooled) -> Pooled:
+    """Merge the lists of two nodes."""
 
-    routes: tuple[Route, ...]
+    def step(state: tuple[Pooled, Array, Array]) -> tuple[Pooled, Array, Array]:
+        pooled, mine, theirs = state
+        position, in_second = jnp.minimum(mine, theirs), theirs < mine
+        following = at(schedule.links, position)
+        pooled = pooled.with_task(instance, position, at(order, position), in_second)
+        return pooled, *pick(in_second, (mine, following), (following, theirs))
 
-    def __call__(self, instance: Instance, key: Array, start: Array) -> Solution:
-        """Improve the assignment `start`. Under `vmap` all instances go on until the last has ended."""
-        state = lax.while_loop(
-            lambda state: largest_in_batch(state.running),
-            lambda state: self.advance(instance, state),
-            self.init(instance, start),
-        )
-        return self.finish(instance, state)
+    start = old.emptied(first, second, schedule.loads), at(schedule.heads, first), at(schedule.heads, second)
+    return lax.while_loop(lambda state: jnp.minimum(*state[1:]) < instance.max_tasks, step, start)[0]
 
-    def init(self, instance: Instance, start: Array) -> SearchState:
-        order, work = ordered(instance, LONGEST_FIRST)
-        nodes = start.max().astype(int) + 1 if instance.kind.packing else instance.nodes
-        zeros = jnp.zeros((instance.max_nodes, instance.max_nodes))
-        nothing = Neighbour(jnp.full(zeros.shape, -1, jnp.int8), (zeros, zeros))
-        stale, yes = jnp.arange(instance.max_nodes) < nodes, jnp.array(True)
-        return SearchState(start, order, nodes, nothing, stale, yes, yes, MOVES_PER_TASK * instance.tasks, work)
 
-    def advance(self, instance: Instance, state: SearchState) -> SearchState:
-        """A fixed number of steps, which change nothing once the search has ended."""
+def _apply(instance: Instance, order: Array, pooled: Pooled, split: Split, schedule: Schedule) -> Schedule:
+    """Rebuild the lists and the loads of the two nodes."""
+    for node in pooled.nodes:
+        heads = put(schedule.heads, instance.max_tasks, node)
+        schedule = schedule._replace(heads=heads, loads=put(schedule.loads, 0, node))
 
-        def step(state: SearchState, _: None) -> tuple[SearchState, None]:
-            schedule = schedule_of(instance, state.order, state.assignment)
-            return self._move(instance, schedule, self._refresh(instance, schedule, state)), None
+    def step(count: Array, schedule: Schedule) -> Schedule:
+        slot = pooled.length - 1 - count
+        node = jnp.where(at(split.to_second, slot), pooled.nodes[1], pooled.nodes[0])
+        return schedule.prepend(instance, order, at(pooled.positions, slot), node)
 
-        return lax.scan(step, state, length=STEPS_PER_CALL)[0]
+    return fold(pooled.length, step, schedule)
 
-    def finish(self, instance: Instance, state: SearchState) -> Solution:
-        return Solution(renumber_bins(instance, state.assignment), state.work, state.improving)
 
-    def _splits(self, instance: Instance, schedule: Schedule, node: Array, partners: Array) -> Split:
-        """Every route's split of `node` with each partner, as arrays of [partners, routes, ...]."""
-        swaps = swaps_of(instance, schedule, node) if move_or_swap in self.routes else None
+def _follow(instance: Instance, route: Array, pooled: Pooled, split: Split) -> Split:
+    return lax.switch(route, [partial(way, instance) for way in ROUTES], pooled, split)
 
-        def split(partner: Array) -> Split:
-            pooled = pooled_tasks(schedule, jnp.minimum(node, partner), jnp.maximum(node, partner))
-            if swaps is not None:
-                rank = jnp.where(swaps.partner == partner, swaps.rank[0], jnp.inf), *swaps.rank[1:]
-                pooled = pooled._replace(swaps=swaps._replace(rank=rank))
-            return jax.tree.map(lambda *each: jnp.stack(each), *(route(instance, pooled) for route in self.routes))
 
-        return in_chunks(split, partners, instance.max_tasks)
+def _best_split(instance: Instance, routes: Array, pooled: Pooled, split: Split) -> tuple[Split, Array, Pair]:
+    """The workspace after trying each route; the route that improves most, or NONE; and the loads that it gives."""
+    kind, old = instance.kind, pooled.loads
+    rank = partial(kind.change, instance, pooled.spread, old)
 
-    def _refresh(self, instance: Instance, schedule: Schedule, state: SearchState) -> SearchState:
-        """Find the best neighbours of the first two stale nodes."""
-        problem, numbers = instance.kind, jnp.arange(instance.max_nodes)
-        first = jnp.argmax(state.stale)
-        nodes = jnp.stack([first, jnp.argmax(state.stale & (numbers > first))])
-        active = state.running & state.stale[nodes] & jnp.stack([True, nodes[1] > first])
-        counts = jnp.sum(schedule.nodes[None] == numbers[:, None], 1)
+    def attempt(index: Array, state: tuple[Split, Array, Pair]) -> tuple[Split, Array, Pair]:
+        split, best, loads = state
+        split = _follow(instance, at(routes, index), pooled, split)
+        improves = kind.improves(instance, pooled.spread, old, split.loads)
+        better = improves & ((best == NONE) | before(rank(split.loads), rank(loads)))
+        return split, *pick(better, (at(routes, index), split.loads), (best, loads))
 
-        def examine(node: Array, active: Array, partner: Array, splits: Split) -> tuple[Array, Neighbour, Array]:
-            old = schedule.loads[jnp.minimum(node, partner)], schedule.loads[jnp.maximum(node, partner)]
-            usable = (old[0] > 0) & (old[1] > 0) if problem.packing else jnp.array(True)
-            better = usable & problem.improves(instance, schedule.spread, old, splits.loads)
-            route, _ = lowest(problem.change(instance, schedule.spread, old, splits.loads), better)
-            best = Neighbour(jnp.where(better.any(), route, -1).astype(jnp.int8), row(splits.loads, route))
-            # A pair of two stale nodes is left to the later one.
-            due = active & (partner != node) & (partner < state.nodes) & ~(state.stale[partner] & (partner > node))
-            return due, best, due * (counts[node] + counts[partner] + usable * splits.work.sum())
+    count = jnp.where(kind.worth_splitting(old), jnp.sum(routes != NONE), 0)
+    return fold(count, attempt, (split._replace(work=split.work + pooled.length), integer(NONE), old))
 
-        def examine_all(node: Array, active: Array) -> tuple[Array, Neighbour, Array]:
-            splits = self._splits(instance, schedule, node, numbers)
-            return jax.vmap(examine, (None, None, 0, 0))(node, active, numbers, splits)
 
-        due, found, work = jax.vmap(examine_all)(nodes, active)
-        lower, upper = jnp.minimum(nodes[:, None], numbers[None]), jnp.maximum(nodes[:, None], numbers[None])
-        cells = jnp.where(due, lower, instance.max_nodes), upper
-        neighbours = jax.tree.map(lambda old, new: old.at[cells].set(new, mode="drop"), state.neighbours, found)
-        stale = state.stale & (numbers > nodes.max())
-        return state._replace(neighbours=neighbours, stale=stale, work=state.work + work.sum())
+def local_search(instance: Instance, key: Array, start: Array, *, routes: Array) -> Solution:
+    """Improve the assignment `start`. `routes` holds indices into `ROUTES`, and then NONE."""
+    kind, nodes = instance.kind, instance.kind.nodes_in_use(instance, start)
+    order, sorting = ordered(instance, LONGEST_FIRST)
 
-    def _move(self, instance: Instance, schedule: Schedule, state: SearchState) -> SearchState:
-        """If no node is stale, go to the best neighbour."""
-        problem, numbers = instance.kind, jnp.arange(instance.max_nodes)
-        ready = state.running & ~state.stale.any()
-        known = jax.tree.map(jnp.ravel, state.neighbours)
-        loads = jnp.repeat(schedule.loads, len(numbers)), jnp.tile(schedule.loads, len(numbers))
-        cell, _ = lowest(problem.change(instance, schedule.spread, loads, known.loads), known.route >= 0)
-        (first, second), exists = jnp.divmod(cell, len(numbers)), known.route[cell] >= 0
+    def examine(schedule: Schedule, first: Array, second: Array, known: Neighbours) -> Neighbours:
+        pooled = _pool(instance, order, schedule, first, second, known.pooled)
+        split, route, new = _best_split(instance, routes, pooled, known.split)
+        loads = put(put(known.loads, new[0], first, second, 0), new[1], first, second, 1)
+        return Neighbours(put(known.routes, route, first, second), loads, pooled, split)
 
-        split = row(self._splits(instance, schedule, first, second[None]), (0, known.route[cell].astype(int)))
-        old = schedule.loads[first], schedule.loads[second]
-        better = problem.improves(instance, schedule.spread, old, split.loads)
-        moved = ready & exists & better & ((schedule.nodes == first) | (schedule.nodes == second))
-        nodes = jnp.where(moved, jnp.where(split.to_second, second, first), state.assignment[state.order])
-        stale = jnp.where(exists, (numbers == first) | (numbers == second), numbers < state.nodes)
-        # Where a move changes the worth of other moves, what is remembered ages: look again before stopping.
-        improving = exists | (problem.coupled & ~state.all_fresh)
-        work = state.work + state.nodes * (state.nodes - 1) // 2 + exists * split.work
-        changes = {"stale": stale, "all_fresh": ~exists, "improving": improving, "work": work}
-        changes = pick(ready, changes, {name: getattr(state, name) for name in changes})
-        return state._replace(assignment=by_task(state.order, nodes), moves_left=state.moves_left - ready, **changes)
+    def make(move: Move, state: tuple[Schedule, Neighbours]) -> tuple[Schedule, Neighbours]:
+        schedule, known = state
+        pooled = _pool(instance, order, schedule, *move.nodes, known.pooled)
+        split = _follow(instance, at(known.routes, *move.nodes), pooled, known.split)
+        # Where other moves change a move's worth, a remembered gain may be gone.
+        better = kind.improves(instance, pooled.spread, pooled.loads, split.loads)
+        schedule = when(better, partial(_apply, instance, order, pooled, split), schedule)
+        return schedule, known._replace(pooled=pooled, split=split)
+
+    def step(search: Search) -> Search:
+        schedule, known, (one, other), moves, _ = search
+        spread = spread_if_needed(instance, schedule.loads)
+
+        def visit(first: Array, second: Array, state: tuple[Neighbours, Move]) -> tuple[Neighbours, Move]:
+            stale = (one == NONE) | (first == one) | (first == other) | (second == one) | (second == other)
+            known = when(stale, partial(examine, schedule, first, second), state[0])
+
+            def compare(best: Move) -> Move:
+                old = at(schedule.loads, first), at(schedule.loads, second)
+                new = at(known.loads, first, second, 0), at(known.loads, first, second, 1)
+                move = Move(kind.change(instance, spread, old, new), (first, second))
+                return pick((best.nodes[0] == NONE) | before(move.rank, best.rank), move, best)
+
+            return known, when(at(known.routes, first, second) != NONE, compare, state[1])
+
+        split = known.split._replace(work=known.split.work + nodes * (nodes - 1) // 2)
+        state = known._replace(pooled=known.pooled._replace(spread=spread), split=split), no_move
+        known, best = fold(nodes, lambda first, state: fold(nodes, partial(visit, first), state, first + 1), state)
+        found = best.nodes[0] != NONE
+        schedule, known = when(found, partial(make, best), (schedule, known))
+        # For the same reason, such a search looks at all pairs afresh before it stops.
+        return Search(schedule, known, best.nodes, moves + 1, found | (kind.coupled & (one != NONE)))
+
+    pooled, split = workspace(instance)
+    no_move = Move(kind.change(instance, pooled.spread, pooled.loads, pooled.loads), (integer(NONE), integer(NONE)))
+    pairs = instance.max_nodes, instance.max_nodes
+    known = Neighbours(jnp.zeros(pairs, jnp.int8), jnp.zeros((*pairs, 2)), pooled, split)
+    begun = Search(_schedule_of(instance, order, start), known, no_move.nodes, integer(0), jnp.array(True))
+    end = lax.while_loop(
+        lambda search: search.improving & (search.moves < MOVES_PER_TASK * instance.tasks), step, begun
+    )
+    return Solution(kind.tidy(instance, end.schedule.assignment), sorting + end.neighbours.split.work, end.improving)
+
+
+def search_along(*routes: Callable[..., Any]) -> Partial:
+    """A method for the pool. Its routes are traced, so that all searches share their compiled code."""
+    indices = sorted(map(ROUTES.index, routes))
+    return Partial(local_search, routes=np.array(indices + [NONE] * (len(ROUTES) - len(indices))))

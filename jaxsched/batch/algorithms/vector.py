@@ -1,21 +1,15 @@
 """Rules for vector packing, after Panigrahy, Talwar, Uyeda and Wieder. Sizes count as shares of a node's capacity."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxsched.batch.arrays import scan_first, sorting_work
 from jaxsched.batch.evaluate import Solution
 from jaxsched.batch.instance import Instance
-
-Filling = tuple[Array, Array, Array]  # which tasks wait, the node that is open, and its free room
-
-
-def _shares(instance: Instance) -> tuple[Array, Array]:
-    """The sizes as shares of the capacity, as [resources, max_tasks], and the share that one unit of each is."""
-    unit = 1 / jnp.where(instance.capacity > 0, instance.capacity, 1)[:, None]
-    return instance.sizes.T * unit, unit
+from jaxsched.batch.problems.vector_packing import empty_node
+from jaxsched.batch.sequential import Rank, add, argmin, argsort, at, fold, integer, put, sorting_work, when
 
 
 def first_fit_decreasing(instance: Instance, key: Array) -> Solution:
@@ -23,17 +17,35 @@ def first_fit_decreasing(instance: Instance, key: Array) -> Solution:
 
     A task with room nowhere goes to the node that is least full. A unit of work is one node tried.
     """
-    shares, unit = _shares(instance)
-    order, nodes = jnp.argsort(-shares.sum(0)), jnp.arange(instance.max_nodes)
+    (capacity, unit), blank = empty_node(instance), jnp.zeros(instance.max_tasks, jnp.int32)
+    shares = (instance.sizes * unit[None]).sum(1)
+    order = argsort(instance.tasks, lambda task: (-at(shares, task),), blank)
 
-    def place(rooms: Array, size: Array) -> tuple[Array, tuple[Array, Array]]:
-        exists, fits = nodes < instance.nodes, jnp.all(size[:, None] <= rooms, 0)
-        node = jnp.argmax(jnp.where(exists, jnp.where(fits, jnp.inf, (rooms * unit).sum(0)), -jnp.inf))
-        return rooms.at[:, node].subtract(size), (node, jnp.where(fits[node], node + 1, instance.nodes))
+    def place(position: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        assignment, rooms, work = state
+        task = at(order, position)
+        size = at(instance.sizes, task)
 
-    rooms = jnp.tile(instance.capacity[:, None], (1, instance.max_nodes))
-    _, (chosen, tried) = scan_first(instance.tasks, place, rooms, instance.sizes[order])
-    return Solution(jnp.zeros_like(chosen).at[order].set(chosen), sorting_work(instance.tasks) + tried.sum())
+        def least_full(_: Array) -> Array:
+            return argmin(instance.nodes, lambda node: (-(at(rooms, node) * unit).sum(),))[0]
+
+        full = lax.while_loop(
+            lambda n: (n < instance.nodes) & jnp.any(size > at(rooms, n)), lambda n: n + 1, integer(0)
+        )
+        node = when(full == instance.nodes, least_full, full)
+        return put(assignment, node, task), add(rooms, -size, node), work + jnp.minimum(full + 1, instance.nodes)
+
+    rooms = jnp.tile(capacity[None], (instance.max_nodes, 1))
+    assignment, _, work = fold(instance.tasks, place, (blank, rooms, sorting_work(instance.tasks)))
+    return Solution(assignment, work)
+
+
+class Filling(NamedTuple):
+    assignment: Array
+    queue: Array  # the tasks that wait, from the index of the next to be placed
+    node: Array  # the one that is open
+    room: Array  # [resources]: what is free on it
+    work: Array
 
 
 def _node_by_node(instance: Instance, match: Callable[[Array, Array], Array]) -> Solution:
@@ -42,22 +54,37 @@ def _node_by_node(instance: Instance, match: Callable[[Array, Array], Array]) ->
     `match(shares, room)` scores each resource, and resources count by their total demand. A unit of work is one waiting
     task weighed against one node.
     """
-    (shares, unit), sizes, full = _shares(instance), instance.sizes.T, instance.capacity[:, None]
-    demand, positions = shares.sum(1, keepdims=True), jnp.arange(instance.max_tasks)
+    capacity, unit = empty_node(instance)
+    demand = (instance.sizes * unit[None]).sum(0)
 
-    def place(state: Filling, position: Array) -> tuple[Filling, tuple[Array, ...]]:
-        waiting, node, room = state
-        fits = waiting & jnp.all(sizes <= room, 0)
-        opens = ~fits.any() & (position > 0)
-        room, fits = jnp.where(opens, full, room), jnp.where(fits.any(), fits, waiting)
-        task = jnp.argmax(jnp.where(fits, (demand * match(shares, room * unit)).sum(0), -jnp.inf))
-        state = waiting & (positions != task), node + opens, room - sizes[:, task, None]
-        return state, (task, node + opens, (1 + opens) * (instance.tasks - position))
+    def place(placed: Array, state: Filling) -> Filling:
+        def choose(room: Array, must_fit: bool) -> tuple[Array, Array]:
+            """The best waiting task's place in the queue, and whether it is too large."""
 
-    start = positions < instance.tasks, jnp.zeros((), int), full
-    _, (order, chosen, work) = scan_first(instance.tasks, place, start, positions)
-    # Where the nodes on offer run out, the rest are overfilled in turn.
-    return Solution(jnp.zeros_like(chosen).at[order].add(chosen % instance.nodes), work.sum())
+            def rank(place: Array) -> Rank:
+                task = at(state.queue, place)
+                size = at(instance.sizes, task)
+                score = (demand * match(size * unit, room * unit)).sum()
+                return integer(jnp.any(size > room) & must_fit), -score, task
+
+            place, (too_large, _, _) = argmin(instance.tasks, rank, placed)
+            return place, too_large > 0
+
+        place, nothing_fits = choose(state.room, must_fit=True)
+        opens = nothing_fits & (placed > 0)
+        place = when(opens, lambda _: choose(capacity, must_fit=False)[0], place)
+        task, node = at(state.queue, place), state.node + opens
+        return Filling(
+            put(state.assignment, node % instance.nodes, task),  # where the nodes run out, they are overfilled in turn
+            put(state.queue, at(state.queue, placed), place),
+            node,
+            jnp.where(opens, capacity, state.room) - at(instance.sizes, task),
+            state.work + (1 + opens) * (instance.tasks - placed),
+        )
+
+    tasks = jnp.arange(instance.max_tasks, dtype=jnp.int32)
+    end = fold(instance.tasks, place, Filling(jnp.zeros_like(tasks), tasks, integer(0), capacity, integer(0)))
+    return Solution(end.assignment, end.work)
 
 
 def dot_product(instance: Instance, key: Array) -> Solution:

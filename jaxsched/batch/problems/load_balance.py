@@ -2,16 +2,20 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxsched.batch.problems.makespan import evenest_loads
-from jaxsched.batch.problems.problem import Bound, Pair, Problem, Rank, Spread, Tasks
+from jaxsched.batch.problems.problem import Bound, Pair, Problem, Spread, Tasks
+from jaxsched.batch.sequential import Rank
 
 
 def deviation(instance: Tasks, loads: Any) -> Any:
     """The standard deviation of the loads. They are centred without a division, so whole numbers stay exact."""
     centred = (instance.nodes * loads - loads.sum()) * (np.arange(len(loads)) < instance.nodes)
-    return ((centred**2).sum() / instance.nodes) ** 0.5 / instance.nodes
+    variance = (centred**2).sum() / instance.nodes
+    return (jnp.sqrt(variance) if isinstance(variance, Array) else variance**0.5) / instance.nodes
 
 
 class LoadBalance(Problem):

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxsched.batch.problems.problem import (
     Annealing,
@@ -11,13 +12,13 @@ from jaxsched.batch.problems.problem import (
     Energy,
     Pair,
     Problem,
-    Rank,
     Spread,
     Standing,
     Tasks,
     overflow,
     swap_temperatures,
 )
+from jaxsched.batch.sequential import Rank
 
 
 def evenest_loads(sizes: np.ndarray, nodes: int, whole: bool) -> np.ndarray:
@@ -48,9 +49,10 @@ def evenest_loads(sizes: np.ndarray, nodes: int, whole: bool) -> np.ndarray:
     return totals // counts + (np.arange(nodes) - np.repeat(hull[:-1], widths) < totals % counts)
 
 
-def next_record(standing: Standing) -> float:
-    """The makespan to aim at. Records that came in tiny steps would each cost a return to the host."""
-    return standing.best - standing.unit * max(1, (standing.best - standing.bound) // (50 * standing.unit))
+def next_record(standing: Standing) -> Array:
+    """The makespan to aim at. Records that came in tiny steps would each cost a copy of the assignment."""
+    steps = jnp.floor((standing.best - standing.bound) / (50 * standing.unit))
+    return standing.best - standing.unit * jnp.maximum(steps, 1)
 
 
 class Makespan(Problem):
@@ -73,9 +75,9 @@ class Makespan(Problem):
         """The heaviest node first, then the furthest fall; so a search goes on where nodes share the makespan."""
         return -jnp.maximum(*old), jnp.maximum(*new), (new[0] + new[1]) - (old[0] + old[1])
 
-    def annealing(self, instance: Tasks, standing: Standing, style: float) -> Annealing:
+    def annealing(self, instance: Tasks, standing: Standing, style: Array) -> Annealing:
         ceiling = next_record(standing)
-        energy = Energy(penalty=1, limit=ceiling if style > 0.4 else standing.bound)
+        energy = Energy(penalty=1, limit=jnp.where(style > 0.4, ceiling, standing.bound))
         return Annealing(*swap_temperatures(standing, style), energy, ceiling)
 
     def bound(self, instance: Tasks, whole: bool, seconds: float) -> Bound:

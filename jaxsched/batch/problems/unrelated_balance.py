@@ -14,15 +14,16 @@ from jaxsched.batch.problems.problem import (
     Energy,
     Pair,
     Problem,
-    Rank,
     Spread,
     Standing,
     Tasks,
     added_overflow,
+    finite_capacity,
     overflow,
     rounding_of,
 )
 from jaxsched.batch.problems.unrelated_makespan import climb
+from jaxsched.batch.sequential import Rank
 
 
 def _rise(instance: Tasks, spread: Spread, *changes: Pair) -> Array:
@@ -36,7 +37,7 @@ def _rise(instance: Tasks, spread: Spread, *changes: Pair) -> Array:
 def _raised(prices: np.ndarray, loads: np.ndarray, step: float) -> np.ndarray:
     """The deviation is the most that offsets . loads can be, for offsets that sum to 0 and lie within a ball."""
     offsets = prices - 1 + 10 * step * (loads - loads.mean()) / loads.std() / len(loads)
-    return 1 + offsets / max(1, np.linalg.norm(offsets) * len(loads) ** 0.5)
+    return 1 + offsets / max(1, np.sqrt((offsets**2).sum() * len(loads)))
 
 
 class UnrelatedBalance(Problem):
@@ -59,10 +60,10 @@ class UnrelatedBalance(Problem):
         excess, rise = self.change(instance, spread, old, new)
         return (excess < -rounding_of(old)) | ((excess <= 0) & (rise < -rounding_of(old)))
 
-    def annealing(self, instance: Tasks, standing: Standing, style: float) -> Annealing:
+    def annealing(self, instance: Tasks, standing: Standing, style: Array) -> Annealing:
         # Near the present loads, the deviation is this quadratic.
-        square = 1 / (2 * max(instance.nodes * standing.loads.std(), standing.unit))
-        energy = Energy(1, square, standing.loads.mean(), 2 + 30 * style, min(instance.capacity, 1e300))
+        square = 1 / (2 * jnp.maximum(jnp.sqrt(instance.nodes * standing.spread.squares), standing.unit))
+        energy = Energy(1, square, standing.spread.mean, 2 + 30 * style, finite_capacity(instance))
         return Annealing(0.003 * 30**style * standing.typical, 0.0001 * standing.typical, energy)
 
     def bound(self, instance: Tasks, whole: bool, seconds: float) -> Bound:

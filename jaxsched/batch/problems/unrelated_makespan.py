@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -28,7 +29,7 @@ def _priced(sizes: np.ndarray, prices: np.ndarray) -> tuple[float, np.ndarray]:
     """The total cost, and the loads, when every task takes its cheapest node."""
     nodes = np.argmin(sizes * prices, 1)
     loads = np.bincount(nodes, sizes[np.arange(len(sizes)), nodes], sizes.shape[1])
-    return float(loads @ prices), loads
+    return float((loads * prices).sum()), loads
 
 
 def _lp_prices(sizes: np.ndarray, seconds: float) -> np.ndarray | None:
@@ -74,7 +75,7 @@ def _climbed_prices(sizes: np.ndarray, deadline: float) -> np.ndarray:
     typical, heading = np.median(sizes, 0), np.zeros(sizes.shape[1])
 
     def raised(prices: np.ndarray, loads: np.ndarray, step: float) -> np.ndarray:
-        share = max(loads @ prices / len(loads), loads.mean() * 1e-3)
+        share = max((loads * prices).mean(), loads.mean() * 1e-3)
         heading[:] = 0.7 * heading + 0.3 * np.minimum(loads / share - 1, 3)
         prices = prices * np.exp(min(step, 0.5) * heading)
         return prices / prices.mean()
@@ -94,10 +95,10 @@ class UnrelatedMakespan(Makespan):
         fall, rounding = fall_of(old, new), rounding_of(old)
         return (fall > rounding) | ((fall >= 0) & (new[0] + new[1] < old[0] + old[1] - rounding))
 
-    def annealing(self, instance: Tasks, standing: Standing, style: float) -> Annealing:
+    def annealing(self, instance: Tasks, standing: Standing, style: Array) -> Annealing:
         # Priced load is least at the LP's solution. A soft penalty suits a target near it, and a hard one a record.
         ceiling, scale = next_record(standing), 3**style * standing.typical
-        limit = ceiling - max(0.8 - style, 0) * (ceiling - standing.bound)
+        limit = ceiling - jnp.maximum(0.8 - style, 0) * (ceiling - standing.bound)
         return Annealing(0.05 * scale, 0.003 * scale, Energy(linear=1, penalty=0.5 * 5**style, limit=limit), ceiling)
 
     def bound(self, instance: Tasks, whole: bool, seconds: float) -> Bound:

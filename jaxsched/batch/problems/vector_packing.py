@@ -1,12 +1,17 @@
 """The fewest nodes of one shape, where a task needs several resources at once."""
 
+from numbers import Real
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxsched.batch.problems.bin_packing import BinPacking, fewest_bins
-from jaxsched.batch.problems.problem import Bound, Tasks
+from jaxsched.batch.problems.bin_packing import BinPacking, by_resource, fewest_bins
+from jaxsched.batch.problems.problem import Bound, Tasks, overflow
+from jaxsched.errors import InputError
 
+MAX_RESOURCES = 16
 CLIQUE_TASKS = 1_500  # distinct sizes, the largest first, among which conflicts are looked for
 CLIQUE_STARTS = 16
 
@@ -34,6 +39,11 @@ def _most_in_conflict(sizes: np.ndarray, capacity: np.ndarray) -> int:
     return best
 
 
+def empty_node(instance: Tasks) -> tuple[Array, Array]:
+    """A node's room in each resource, and the share of that room that one unit is."""
+    return instance.capacity, 1 / jnp.where(instance.capacity > 0, instance.capacity, 1)
+
+
 class VectorPacking(BinPacking):
     """Bin packing with a last axis of resources. Its rules judge their own steps, in algorithms/vector.py."""
 
@@ -43,13 +53,22 @@ class VectorPacking(BinPacking):
     size_range = (100, 400)  # Caprara and Toth's first class
     default_capacity = (1_000, 1_000, 1_000)
 
+    def checked_capacity(self, capacity: Any) -> np.ndarray:
+        given = list(capacity) if np.ndim(capacity) == 1 else []
+        if not (1 <= len(given) <= MAX_RESOURCES and all(isinstance(x, Real) and 0 < float(x) < np.inf for x in given)):
+            wanted = f"a positive capacity for each of 1 to {MAX_RESOURCES} resources"
+            raise InputError(f"{self.name} needs {wanted}, not {capacity!r}")
+        return np.array(given, float)
+
+    def fits(self, instance: Tasks, load: Array) -> Array:
+        return (overflow(instance, load) == 0).all(-1)
+
     def tie_break(self, instance: Tasks, loads: Any) -> Any:
         return -((loads / instance.capacity[None]) ** 2).sum()
 
     def bound(self, instance: Tasks, whole: bool, seconds: float) -> Bound:
         """The most that any one resource needs, or the most tasks that each need a node of their own."""
-        capacity = np.where(instance.capacity > 0, instance.capacity, 1)  # 0 if any task that needs it is too large
-        sizes = np.minimum(instance.sizes, capacity[None])
+        sizes, capacity = by_resource(self.searchable(instance))
         alone = max(fewest_bins(needs, most, whole) for needs, most in zip(sizes.T, capacity, strict=True))
         conflicts = _most_in_conflict(sizes if whole else sizes * (1 - 1e-12), capacity)
         return Bound(max(alone, conflicts), np.ones(instance.nodes))

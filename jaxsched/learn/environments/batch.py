@@ -51,18 +51,12 @@ def _measure(instance: Instance, decimals: Array, assignment: Array, task: Array
     whole, nodes = replace(wide, sizes=sizes, capacity=capacity), jnp.arange(instance.max_nodes)
     assignment = jnp.where(assignment < 0, instance.max_nodes, assignment)  # past the last node, a task adds no load
     loads, objective = loads_of(whole, assignment), evaluate(whole, assignment).objective
-    fits = (loads + _sizes_on_nodes(whole, task) <= capacity[None]).reshape(len(nodes), -1).all(1)
-    return loads / scale, objective if instance.kind.packing else objective / scale, fits & (nodes < whole.nodes)
+    fits = whole.kind.fits(whole, loads + _sizes_on_nodes(whole, task))
+    return loads / scale, objective / whole.kind.objective_scale(scale), fits & (nodes < whole.nodes)
 
 
 def _state(instance: Instance, decimals: Array, assignment: Array, time: Array) -> BatchState:
     return BatchState(time, instance, decimals, assignment, *in_float64(_measure, instance, decimals, assignment, time))
-
-
-def _failure_cost(instance: Instance) -> Array:
-    """More than the objective of any assignment: no deviation of the loads exceeds half their sum."""
-    largest = instance.sizes.max(1) if instance.unrelated else instance.sizes
-    return 1 + 2 * (instance.tasks if instance.kind.packing else largest.sum())
 
 
 class PureBatchEnv(PureEnv):
@@ -119,7 +113,7 @@ class PureBatchEnv(PureEnv):
         after = _state(instance, state.decimals, assignment, state.time + 1)
         solved = valid & (after.time == instance.tasks)
         failed = ~valid | (self.is_truncated(after, params) & ~solved)
-        earned = state.objective - jnp.where(failed, _failure_cost(instance), after.objective)
+        earned = state.objective - jnp.where(failed, 1 + instance.kind.worst_objective(instance), after.objective)
         info = {"objective": jnp.where(failed, jnp.inf, after.objective), "solved": solved, "assignment": assignment}
         return self.get_obs(after), after, earned, solved | failed, info
 
@@ -127,8 +121,8 @@ class PureBatchEnv(PureEnv):
         """The observation of a state: loads, the task's sizes, the action mask, and the tasks and work still left."""
         instance, left = state.instance, jnp.arange(state.instance.max_tasks) >= state.time
         work = instance.sizes.reshape(instance.max_tasks, -1).sum(1)
-        mean_load = work.sum() / instance.nodes / (instance.nodes if instance.unrelated else 1)
-        unit = (instance.capacity if instance.kind.packing else jnp.where(mean_load > 0, mean_load, 1))[None]
+        target = instance.kind.target_load(instance, work.sum() / (instance.nodes if instance.unrelated else 1))
+        unit = jnp.where(target > 0, target, 1)[None]
         amounts = [1 - 2 * unit / (x + unit) for x in (state.loads, _sizes_on_nodes(instance, state.time))]
         shares = 1 - state.time / instance.tasks, work.sum(where=left) / jnp.where(work.any(), work.sum(), 1)
         rows = *(x.ravel() for x in amounts), jnp.where(state.action_mask, 1, -1), 2 * jnp.stack(shares) - 1

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsched.batch.arrays import draw, pick
-from jaxsched.runtime.native import COMPILER_OPTIONS, call_native
+from jaxsched.batch.draws import draw
+from jaxsched.batch.sequential import pick
+from jaxsched.runtime.kernels.call import kernel
 
 PLACE_BITS = 8
 PLACES = 2**PLACE_BITS  # in a window; the same loop then serves instances of every size
-STEPS_PER_CALL = 128  # of many chains on an accelerator
 _BARRED = 2**22  # above every key
 _ANY_TASK, _TWO_TASKS = 0, 1  # two of the eight equally likely kinds of step
 _SALTS = np.random.default_rng(0).integers(2**31, size=PLACES, dtype=np.uint32) * 2 + 1
@@ -62,11 +62,6 @@ class Place(NamedTuple):
     sizes: Array
     over: Array
     weights: Array
-
-
-def new_chain(window: Window) -> Chain:
-    weights = jnp.ones(window.over.shape, jnp.float32)
-    return Chain(jnp.int32(0), window.node, window.over, weights, jnp.int32(2**30), window.node)
 
 
 def _rounded(values: Array) -> Array:
@@ -133,18 +128,14 @@ def _step(window: Window, style: Style, chain: Chain) -> Chain:
     return Chain(chain.step + 1, node, over, jnp.where(added >= 0, raised, weights), least, best)
 
 
-@partial(jax.jit, compiler_options=COMPILER_OPTIONS)
-def relieve(window: Window, style: Style, steps: Array) -> Chain:
-    """One chain on a CPU, for `steps` steps or until no overload is left."""
-
-    def run(window: Window, style: Style, steps: Array) -> Chain:
-        step = partial(_step, window, style)
-        return lax.while_loop(lambda chain: (chain.step < steps) & (chain.least > 0), step, new_chain(window))
-
-    return call_native(run, window, style, steps)
+def relieve(window: Window, style: Style, steps: Array) -> tuple[Array, Array, Array]:
+    """Search for `steps` steps, or until no overload is left. Returns the least overload, its nodes and the steps."""
+    weights = jnp.ones(window.over.shape, jnp.float32)
+    start = Chain(jnp.int32(0), window.node, window.over, weights, jnp.int32(2**30), window.node)
+    end = lax.while_loop(lambda chain: (chain.step < steps) & (chain.least > 0), partial(_step, window, style), start)
+    return end.least, end.best, end.step
 
 
 @jax.jit
-def relieve_many(windows: Window, styles: Style, chains: Chain) -> Chain:
-    """`STEPS_PER_CALL` more steps of many chains at once, which never wait for the host."""
-    return lax.fori_loop(0, STEPS_PER_CALL, lambda _, chains: jax.vmap(_step)(windows, styles, chains), chains)
+def relieve_windows(windows: Window, styles: Style, steps: Array) -> tuple[Array, Array, Array]:
+    return kernel(relieve, (0, 0, None), lanes=1)(windows, styles, steps)

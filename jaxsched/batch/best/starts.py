@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsched.batch.anytime.record import host_loads
+from jaxsched.batch.best.record import host_loads
 from jaxsched.batch.instance import Instance
+from jaxsched.batch.problems.bin_packing import by_resource
 from jaxsched.batch.problems.problem import Bound
 
 GROUP_TASKS = 512  # with several resources, first fit packs so many tasks at a time
@@ -36,10 +37,15 @@ def _to_fullest(sizes: np.ndarray, capacity: float) -> np.ndarray:
     return bins
 
 
+def bulk(sizes: np.ndarray, capacity: np.ndarray) -> np.ndarray:
+    """Each task's shares of a node, summed with each resource weighted by its total demand."""
+    shares = sizes / capacity[None]
+    return (shares * shares.sum(0)).sum(1)  # a matrix product would round differently from one CPU to the next
+
+
 def _to_first_in_groups(sizes: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     """First fit decreasing for several resources. Tasks are dealt into groups, which are packed side by side."""
-    shares = sizes / capacity[None]
-    order, groups = np.argsort(-shares @ shares.sum(0), kind="stable"), -(-len(sizes) // GROUP_TASKS)
+    order, groups = np.argsort(-bulk(sizes, capacity), kind="stable"), -(-len(sizes) // GROUP_TASKS)
     rooms, bins, opened = np.tile(capacity[:, None, None], (1, groups, GROUP_TASKS)), np.zeros(len(sizes), int), 0
     for tasks in np.split(order, range(groups, len(sizes), groups)):
         needs, group = sizes[tasks].T, np.arange(len(tasks))
@@ -52,7 +58,7 @@ def _to_first_in_groups(sizes: np.ndarray, capacity: np.ndarray) -> np.ndarray:
 def _to_cheapest(sizes: np.ndarray, prices: np.ndarray, limit: float) -> np.ndarray:
     """Each task, the dearest first, to its cheapest node, with a heavy charge for load past `limit`."""
     loads, nodes = np.zeros(len(prices)), np.zeros(len(sizes), int)
-    for task in np.argsort(-(sizes * prices).min(1)):
+    for task in np.argsort(-(sizes * prices).min(1), kind="stable"):
         nodes[task] = node = np.argmin(sizes[task] * prices + 4 * np.maximum(loads + sizes[task] - limit, 0))
         loads[node] += sizes[task, node]
     return nodes
@@ -83,8 +89,8 @@ def starts(instance: Instance, bound: Bound) -> Iterator[np.ndarray]:
     if kind.unrelated:
         yield _to_cheapest(sizes, prices_of(instance, bound), bound.value if kind.peak else instance.capacity)
     elif kind.packing:
-        sizes, capacity = sizes.reshape(len(sizes), -1), np.atleast_1d(instance.capacity)
-        yield _on_fewer(sizes @ (1 / capacity), packed(sizes, capacity), nodes)
+        sizes, capacity = by_resource(instance)
+        yield _on_fewer((sizes / capacity[None]).sum(1), packed(sizes, capacity), nodes)
     else:
         yield (start := _to_lightest(sizes, np.zeros(nodes)))
         # With many sizes to choose from, filling nodes to just over an even share is far better than LPT.

@@ -1,4 +1,4 @@
-"""An accelerator's array code equals the CPU's kernels, `vmap` vectorizes it, and its sums are exact."""
+"""The algorithms under `jit` and `vmap`: they equal the kernels, and their sums are exact."""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -11,11 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxsched import ALGORITHMS, Instance, generate_instances, run_pool
-from jaxsched.batch import arrays, vectorized
-from jaxsched.batch.registry import RULES
-from jaxsched.runtime.native import accelerator_form
+from jaxsched.batch.registry import find_algorithm
 from tests.batch import plain
-from tests.batch.cases import ROUNDED, instances, outcomes
 
 KEY = jax.random.key(0)
 FIRST_FIT = jax.jit(ALGORITHMS["ff"].solve)
@@ -68,29 +65,36 @@ def test_sizes_that_the_caller_rounded_to_float32_overfill_no_bin():
     assert FIRST_FIT(rounded, KEY).assignment.tolist() == [0, 0, 1]
 
 
+@jax.jit
+def through_xla(stage, batch, keys, starts):
+    return jax.vmap(stage.__call__)(batch, keys, starts)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("problem", "names", "chunk"),
+    ("problem", "names"),
     [
-        ("bin-packing", [*RULES, "bestbfds"], None),
-        ("bin-packing", ["bfds", "ga-minmin"], None),
-        ("makespan", [*RULES, "lpt-bfd-ns"], 1000),
-        ("load-balance", ["bestbfds"], None),
-        ("unrelated-makespan", ["min-min", "mlpts", "mlpt-ga", "drl"], None),
-        ("unrelated-balance", ["spt", "lpt-ns"], None),
+        ("makespan", "random greedy rr lpt spt bfd lpts mlpts bfds ns bestbfds lpt-ns mlpt-ns bfd-ns lpt-bfd-ns"),
+        ("load-balance", "pso pso-ga"),
+        ("bin-packing", "random ff ffd bfds bestbfds bfd-ns aco ga-random"),
+        ("unrelated-makespan", "ga-minmin mlpt-ga drl"),
+        ("unrelated-balance", "mlpt-ns aco-ga"),
+        ("vector-packing", "vector-ffd dot-product norm-based"),
     ],
 )
-def test_the_accelerators_form_equals_the_cpus(problem, names, chunk, monkeypatch):
-    """With few places for searches, most must wait for one; with a small chunk, pairs are examined a few at a time."""
-    monkeypatch.setattr(vectorized, "SEARCH_WIDTH", 8)
-    monkeypatch.setattr(arrays, "CHUNK_CELLS", chunk or arrays.CHUNK_CELLS)
-    whole = slice(ROUNDED.start)
-    expected = [outcomes(problem, name) for name in names]
-    with accelerator_form():
-        table = run_pool(instances(problem)[whole], names, assignments=True)
-    for column, cpu in enumerate(expected):
-        for field in ("assignment", "work", "capped", "feasible"):
-            np.testing.assert_array_equal(
-                getattr(table, field)[:, column], getattr(cpu, field)[whole, 0], names[column]
-            )
-        np.testing.assert_allclose(table.objective[:, column], cpu.objective[whole, 0], rtol=1e-14)
+def test_every_algorithm_gives_the_same_through_the_kernel_and_through_vmap(problem, names):
+    # Shares of a power of two are exact, so that ties among them do not depend on the order of a sum.
+    capacity = {"bin-packing": 250, "vector-packing": (1024, 2048, 512)}.get(problem)
+    batch = generate_instances(problem, 40, nodes=(1, 5), tasks=(None, 14), capacity=capacity)
+    pool = list(map(find_algorithm, names.split()))
+    pool = [each.with_budget(generations=8) if each.settings else each for each in pool]
+
+    def solved(algorithm):
+        return algorithm and through_xla(algorithm.stage, batch, keys_of_the_pool(40), solved(algorithm.start))
+
+    table = run_pool(batch, pool, assignments=True)
+    with jax.enable_x64(True):
+        for column, algorithm in enumerate(pool):
+            assignment, work, _ = solved(algorithm)
+            np.testing.assert_array_equal(assignment, table.assignment[:, column].clip(0), algorithm.name)
+            np.testing.assert_array_equal(work, table.work[:, column], algorithm.name)

@@ -7,6 +7,7 @@ from threading import Event, Lock
 
 import numpy as np
 
+from jaxsched.batch.evaluate import sizes_taken
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.problems.problem import Bound
 
@@ -18,17 +19,16 @@ def host_loads(instance: Instance, assignment: np.ndarray) -> np.ndarray:
     return np.bincount(assignment, sizes_taken(instance, instance.sizes, assignment), instance.nodes)
 
 
-def sizes_taken(instance: Instance, sizes: np.ndarray, assignment: np.ndarray) -> np.ndarray:
-    """Each task's entry of `sizes` on its node."""
-    return sizes[np.arange(len(assignment)), assignment] if instance.unrelated else sizes
-
-
 class Record:
     assignment: np.ndarray
 
     def __init__(self, instance: Instance, whole: bool, bound: Bound, deadline: float) -> None:
         self.instance, self.whole, self.bound = instance, whole, bound
-        self.deadline = deadline  # by `time.perf_counter`
+        self.deadline = deadline  # by `time.perf_counter`, or infinite
+        self.stopped_seconds = 0.0
+        total = instance.sizes.min(1).sum() if instance.unrelated else instance.sizes.sum()
+        # The objective that counts as meeting the bound, given the rounding of both.
+        self.goal = float(bound.value * (1 + 1e-13) + (1e-6 if whole else 1e-15 * total / instance.nodes))
         self.rank = (np.inf, np.inf, np.inf)  # as `Problem.rank`
         self.stop, self._lock = Event(), Lock()
 
@@ -48,16 +48,15 @@ class Record:
     def clock_stopped(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self.deadline += time.perf_counter() - began
+        self.stopped_seconds += (seconds := time.perf_counter() - began)
+        self.deadline += seconds
 
-    def offer(self, assignment: np.ndarray, loads: np.ndarray | None = None) -> bool:
-        """Keep a solution if it is the best yet, and say whether it is."""
-        kind, loads = self.instance.kind, host_loads(self.instance, assignment) if loads is None else loads
+    def offer(self, assignment: np.ndarray) -> None:
+        """Keep a solution if it is the best yet."""
+        kind, loads = self.instance.kind, host_loads(self.instance, assignment)
         excess, objective, tie_break = map(float, kind.rank(self.instance, loads))
         with self._lock:
-            if better := (excess, objective, tie_break) < self.rank:
+            if (excess, objective, tie_break) < self.rank:
                 self.rank, self.assignment = (excess, objective, tie_break), assignment.astype(int)
-                rounding = 1e-13 * self.bound.value + (1e-6 if self.whole else 1e-15 * loads.mean())
-                if (excess == 0 or kind.peak) and objective <= self.bound.value + rounding:
+                if kind.meets(self.rank, self.goal):
                     self.stop.set()
-        return better

@@ -1,1 +1,0 @@
-"""The parts of `best`: its record, its first solutions, and two searches with their inner loops."""

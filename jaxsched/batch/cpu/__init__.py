@@ -1,1 +1,0 @@
-"""Scalar kernels for the algorithms whose array code is too slow on a CPU."""
