@@ -53,7 +53,7 @@ class Sizing(SizingData):
 def _check(slos: Sequence[Slo], source: Workload | Trace, like: Fleet, spare: Spare, most: int) -> None:
     check_suited(source, like)
     if spare != ZONE:
-        check_number(f"spare, if it is not {ZONE},", spare, 0, most - 1, whole=True)
+        check_number("spare", spare, 0, most - 1, whole=True)
     elif like.zones == 1:
         raise InputError("--spare zone needs a --fleet file with the number of zones, such as zones = 3")
     if spare != ZONE and math.comb(spare + len(like.groups), spare) > MAX_OUTAGES:

@@ -1,7 +1,7 @@
 """Training a dispatch agent from Python, and its learning curves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,14 @@ def _held_out_setting(setting: Setting, jobs: Workload | Trace | None) -> Settin
     return setting._replace(source=jobs)
 
 
+def _with_whole_fleets(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored fleet lacks the keys that were added after it was written, and those have their defaults."""
+    for setting in stored.get("settings", [stored]):
+        with suppress(KeyError, TypeError, InputError):  # then it differs from the new one, and is refused as that
+            setting["fleet"] = Fleet.from_settings(setting["fleet"]).settings()
+    return stored
+
+
 @contextmanager
 def trained(
     config: TrainingConfig,
@@ -94,7 +102,8 @@ def trained(
             for row in new:
                 callback(row)
 
-    with nullcontext() if out is None else run_folder(out, KIND, record, resume=resume, overwrite=overwrite):
+    mode: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "with_defaults": _with_whole_fleets}
+    with nullcontext() if out is None else run_folder(out, KIND, record, **mode):
         if writer and not resume:
             writer.remove_earlier()
         training = fit(config, cohorts, settings[0].fleet.is_llm, out, progress, on_epoch if watched else None)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -127,11 +127,18 @@ def _is_intact(path: Path) -> bool:
 
 @contextmanager
 def run_folder(
-    folder: str | Path, kind: str, settings: Mapping[str, Any], *, resume: bool = False, overwrite: bool = False
+    folder: str | Path,
+    kind: str,
+    settings: Mapping[str, Any],
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    with_defaults: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> Iterator[Path]:
     """Start and lock a run folder or, with `resume`, check that the one there has the same settings.
 
     Inside the block, all its `state_files` belong to these settings, so a caller resumes from what it finds.
+    `with_defaults` adds the keys that stored settings lack.
     """
     folder, settings = Path(folder), json.loads(json.dumps(settings))
     if resume and overwrite:
@@ -144,7 +151,8 @@ def run_folder(
         if started:
             migrations.adopt_unlisted_run(folder / SETTINGS, states, _is_intact)
         if started and resume:
-            _require_same(folder, read_settings(folder, kind), settings)
+            stored = json.loads(json.dumps(with_defaults(read_settings(folder, kind))))
+            _require_same(folder, stored, settings)
         else:
             refuse_inputs([folder / SETTINGS, *states])
             for path in states:

@@ -51,7 +51,7 @@ def test_a_trace_keeps_one_fleet_and_a_warning_names_its_point(cli, tmp_path):
         ("--vary rate", "NAME=A,B,C"),
         ("--vary rate=10,fast", "rate must be"),
         ("--vary machines=4,0", "number of machines"),
-        ("--vary rate=1 --vary rate=2", "twice"),
+        ("--vary rate=1 --vary rate=2", "pass one"),
         ("--vary random-ties=yes,no", "true and false"),
         ("--vary generator=a", "cannot be varied"),
         ("--vary rate=1 --seeds 4", "need --agent"),

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -139,3 +140,9 @@ def test_an_outage_of_a_zone_or_a_whole_group_grows_with_the_fleet():
     assert down([1, 1, 1], machine=1) == [4, 5, 6, 7]
     assert down([2, 2], machine=2) == [6]
     assert down([1], machine=0) == [0]
+
+
+@pytest.mark.parametrize("stored", [STORED, OPERATIONS, LLM])
+def test_a_fleet_is_rebuilt_from_a_runs_settings(stored):
+    fleet = js.read_fleet(stored)
+    assert js.Fleet.from_settings(json.loads(json.dumps(fleet.settings()))) == fleet

@@ -8,7 +8,7 @@ A new key is one line in a `Table`:
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from functools import cache
-from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, Self, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import inspect
@@ -146,6 +146,15 @@ class Table:
                     raise InputError(f'{name} needs {needs.key} = "{needs.value}"')
                 if not needs.value and needs.key not in changes:
                     raise InputError(f"{name} needs {needs.article}{needs.key}")
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """From the fields as plain data, as a run stores them. Those left out have their defaults."""
+        values = dict(settings)
+        for name, key in keys_of(cls).items():
+            if key.table and (given := values.get(name)) is not None:
+                values[name] = [*map(key.table.from_settings, given)] if key.is_list else key.table.from_settings(given)
+        return cls(**values)
 
     def changes(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
