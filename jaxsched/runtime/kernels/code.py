@@ -42,6 +42,8 @@ class Code:
         self.stack: list[str] = []  # allocations, which stand first
         self.lines: list[str] = []
         self.label = "entry"
+        self.depth = 0  # of loops around this point
+        self.has_vectors = lanes > 1  # or has loops that LLVM may turn into vectors, where time is spent
         self.known: ChainMap[Any, Value] = ChainMap()  # values that are computed on every path to this point
         self._numbers = itertools.count()
 
@@ -59,6 +61,12 @@ class Code:
         self.lines.append(f"{(name := self.name())} = {instruction}")
         return Value(name, dtype, varying)
 
+    def compute(self, instruction: str, dtype: np.dtype = INDEX, varying: bool = False) -> Value:
+        """`emit` for an instruction that touches no memory, and so need not be repeated."""
+        if (value := self.known.get(instruction)) is None:
+            value = self.known[instruction] = self.emit(instruction, dtype, varying)
+        return Value(value.text, dtype, varying)
+
     def spread(self, value: Value, varying: bool) -> Value:
         """The value, copied to every lane if it is a scalar and must be `varying`."""
         if value.varying or not varying:
@@ -66,11 +74,9 @@ class Code:
         scalar, vector = scalar_type(value.dtype), self.type(value.dtype, True)
         if value.constant is not None:
             return Value(f"splat ({scalar} {value.text})", value.dtype, True)
-        if value not in self.known:
-            one = self.emit(f"insertelement {vector} poison, {scalar} {value.text}, i32 0").text
-            shuffle = f"shufflevector {vector} {one}, {vector} poison, {self.type(INDEX, True)} zeroinitializer"
-            self.known[value] = self.emit(shuffle, value.dtype, True)
-        return self.known[value]
+        one = self.compute(f"insertelement {vector} poison, {scalar} {value.text}, i32 0").text
+        shuffle = f"shufflevector {vector} {one}, {vector} poison, {self.type(INDEX, True)} zeroinitializer"
+        return self.compute(shuffle, value.dtype, True)
 
     def typed(self, value: Value, varying: bool = False) -> str:
         value = self.spread(value, varying)
@@ -78,20 +84,22 @@ class Code:
 
     def binary(self, operation: str, a: Value, b: Value) -> Value:
         varying, dtype = a.varying or b.varying, BOOL if "cmp" in operation else a.dtype
-        return self.emit(f"{operation} {self.typed(a, varying)}, {self.spread(b, varying).text}", dtype, varying)
+        return self.compute(f"{operation} {self.typed(a, varying)}, {self.spread(b, varying).text}", dtype, varying)
 
     def cast(self, operation: str, value: Value, dtype: np.dtype) -> Value:
         if scalar_type(dtype) == scalar_type(value.dtype):
             return Value(
                 value.text, dtype, value.varying, None if value.constant is None else value.constant.astype(dtype)
             )
-        return self.emit(f"{operation} {self.typed(value)} to {self.type(dtype, value.varying)}", dtype, value.varying)
+        return self.compute(
+            f"{operation} {self.typed(value)} to {self.type(dtype, value.varying)}", dtype, value.varying
+        )
 
     def intrinsic(self, name: str, *values: Value, flags: str = "", more: str = "") -> Value:
         dtype, varying = values[0].dtype, any(value.varying for value in values)
         arguments = ", ".join(self.typed(value, varying) for value in values) + more
         function = f"{self.type(dtype, varying)} @llvm.{name}.{self.suffix(dtype, varying)}"
-        return self.emit(f"call {flags} {function}({arguments})", dtype, varying)
+        return self.compute(f"call {flags} {function}({arguments})", dtype, varying)
 
     def select(self, condition: Value | None, yes: Value, no: Value) -> Value:
         """A `condition` of None holds in every lane."""
@@ -99,7 +107,7 @@ class Code:
             return yes
         varying = condition.varying or yes.varying or no.varying
         operands = self.typed(condition), self.typed(yes, varying), self.typed(no, varying)
-        return self.emit(f"select {', '.join(operands)}", yes.dtype, varying)
+        return self.compute(f"select {', '.join(operands)}", yes.dtype, varying)
 
     def both(self, a: Value | None, b: Value | None) -> Value | None:
         return self.binary("and", a, b) if a and b else a or b
@@ -107,8 +115,8 @@ class Code:
     def any_lane(self, mask: Value) -> Value:
         if not mask.varying:
             return mask
-        bits = self.emit(f"bitcast {self.typed(mask)} to i{self.lanes}").text
-        return self.emit(f"icmp ne i{self.lanes} {bits}, 0", BOOL)
+        bits = self.compute(f"bitcast {self.typed(mask)} to i{self.lanes}").text
+        return self.compute(f"icmp ne i{self.lanes} {bits}, 0", BOOL)
 
     def offset(self, start: Value, index: Value, stride: int = 1) -> Value:
         """`start + index * stride`, for positions in an array."""
@@ -134,6 +142,7 @@ class Code:
     @contextmanager
     def with_lanes(self, lanes: int) -> Iterator[None]:
         """Code whose vectors have another width, and which reads none from outside."""
+        self.has_vectors |= lanes > 1
         before, self.lanes, self.known = (self.lanes, self.known), lanes, ChainMap()
         yield
         self.lanes, self.known = before
@@ -171,8 +180,10 @@ class Code:
         head, carried = len(self.lines), [self.emit("", value.dtype, value.varying) for value in first]
         self.lines.append(f"br i1 {test(carried).text}, label %{label}.body, label %{label}.end")
         self._begin(f"{label}.body")
+        self.depth += 1
         with self._sometimes():
             following = [self.spread(new, old.varying) for new, old in zip(body(carried), first, strict=True)]
+        self.depth -= 1
         for line, (old, new) in enumerate(zip(first, following, strict=True), head):
             self.lines[line] += self._phi(old, before, new, self.label)
         self.lines.append(f"br label %{label}")
@@ -187,6 +198,7 @@ class Code:
         def row(at: Value, *state: Value) -> Sequence[Value]:
             return self.fold(shape[1:], lambda rest, *state: body((at, *rest), *state), *state)
 
+        self.has_vectors |= shape[0] > 16 and self.depth > 0
         if shape[0] <= 2:
             for at in range(shape[0]):
                 state = tuple(row(constant(at), *state))

@@ -11,6 +11,8 @@ import jax
 import llvmlite
 import llvmlite.binding as llvm
 
+LONG = 8000  # lines of IR, from which unrolling costs more than it saves
+
 _compiling = threading.Lock()  # LLVM runs one call at a time anyway, and a second thread may find its kernel done
 
 
@@ -35,14 +37,24 @@ def fingerprint(text: str, target: Target) -> str:
     return hashlib.sha256(f"{llvmlite.__version__} {target} {text}".encode()).hexdigest()[:32]
 
 
+def _passes_for_lanes(lines: int) -> llvm.ModulePassManager:
+    """Code in lanes is already vectors. LLVM's full pipeline takes three times as long on it, for little."""
+    passes = llvm.create_new_module_pass_manager()
+    unrolling = ("loop_unroll", "instruction_combine", "simplify_cfg") if lines < LONG else ()
+    for name in ("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate", *unrolling):
+        getattr(passes, f"add_{name}_pass")()
+    return passes
+
+
 def _compile(text: str, target: Target, lanes: int) -> bytes:
     machine, module = target.machine(), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = lanes == 1
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    tuning.loop_vectorization = tuning.slp_vectorization = True
+    builder = llvm.create_pass_builder(machine, tuning)
+    passes = builder.getModulePassManager() if lanes == 1 else _passes_for_lanes(text.count("\n"))
+    passes.run(module, builder)
     return machine.emit_assembly(module).encode() if target.triple.startswith("nvptx") else machine.emit_object(module)
 
 

@@ -92,11 +92,13 @@ def with_handler(module: Module) -> str:
 def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
     """A function of the inputs that gives the results, and the workspace after them."""
     text, target = with_handler(module), host()
+    if vector_width() == 16 and not module.has_vectors:  # under AVX-512, scalar choices are slower, through masks
+        target = target._replace(features=f"{target.features},-avx512f")
     name = f"jaxsched_{fingerprint(text, target)}"
     with _registering:
         if name not in _libraries:
             builder = llvm.JITLibraryBuilder().add_object_img(compiled(text, target, module.lanes))
-            _libraries[name] = builder.add_current_process().export_symbol("handler").link(_loader(target), name)
+            _libraries[name] = builder.add_current_process().export_symbol("handler").link(_loader(host()), name)
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(_libraries[name]["handler"])))
     workspace = jax.ShapeDtypeStruct((module.workspace,), np.uint8)
     return jax.ffi.ffi_call(name, [*results, workspace], input_output_aliases=module.aliases)

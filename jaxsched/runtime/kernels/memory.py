@@ -80,11 +80,11 @@ def _position(code: Code, shape: Sequence[int], index: Index) -> tuple[Value, Va
 def _address(code: Code, buffer: Buffer, position: Value) -> str:
     if not position.varying:
         cell = code.type(buffer.cell, buffer.varying)
-        return "ptr " + code.emit(f"getelementptr inbounds {cell}, ptr {buffer.address}, i32 {position.text}").text
+        return "ptr " + code.compute(f"getelementptr inbounds {cell}, ptr {buffer.address}, i32 {position.text}").text
     if buffer.varying:
         lanes = Value("<" + ", ".join(f"i32 {lane}" for lane in range(code.lanes)) + ">", INDEX, True)
         position = code.offset(lanes, position, code.lanes)
-    cells = code.emit(
+    cells = code.compute(
         f"getelementptr inbounds {scalar_type(buffer.cell)}, ptr {buffer.address}, {code.typed(position)}"
     )
     return f"<{code.lanes} x ptr> align {buffer.cell.itemsize} {cells.text}"
