@@ -3,6 +3,7 @@
 from .api.calibrate import calibrate as calibrate
 from .api.compare import compare as compare
 from .api.export import export_onnx as export_onnx
+from .api.node_mix import cheapest_nodes as cheapest_nodes
 from .api.policies import POLICIES as POLICIES
 from .api.replay import replay_log as replay_log
 from .api.selectors import compare_selectors as compare_selectors

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxsched.cli.common import Json, Overwrite, Seed, note, print_json, progress
+from jaxsched.cli.node_mix import NodeTypes, NodeWhere, Zones, is_node_mix, solve_node_mix
 from jaxsched.cli.workload import FormatName, NoHeader, Pattern, Where
 from jaxsched.errors import InputError
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from jaxsched.batch.registry import Algorithm
     from jaxsched.formats.instances import NamedInstance
 
+FILES_HELP = "Tables of tasks, benchmark instances, or Kubernetes' objects as JSON or YAML."
 PROBLEM_HELP = "makespan, unrelated-makespan, load-balance, bin-packing, unrelated-balance or vector-packing."
 ALGORITHM_HELP = "best (the anytime solver), auto (a trained selector picks), all (the pool), or a name such as lpt."
 CAPACITY_HELP = "The most that a node may hold. In vector packing, for each resource's column: cpu=96,memory=384Gi."
@@ -29,12 +31,15 @@ INFEASIBLE = 1  # the exit status
 
 
 def solve(
-    files: Annotated[list[Path], typer.Argument(help="Tables of tasks, or benchmark instances.", metavar="FILE...")],
-    problem: Annotated[str, typer.Option(help=PROBLEM_HELP)],
+    files: Annotated[list[Path], typer.Argument(help=FILES_HELP, metavar="FILE...")],
+    problem: Annotated[str | None, typer.Option(help=PROBLEM_HELP)] = None,
     algorithm: Annotated[str, typer.Option(help=ALGORITHM_HELP)] = "best",
     time_limit: Annotated[float | None, typer.Option(metavar="SECONDS", help=TIME_HELP)] = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Number of nodes; in bin packing, the most bins.")] = None,
     capacity: Annotated[str | None, typer.Option(metavar="AMOUNT", help=CAPACITY_HELP)] = None,
+    node_types: NodeTypes = None,
+    node_where: NodeWhere = None,
+    zones: Zones = None,
     column: Annotated[list[str] | None, typer.Option(metavar="NAME", help=COLUMN_HELP)] = None,
     names: Annotated[Path | None, typer.Option(metavar="FILE", help=NAMES_HELP)] = None,
     where: Where = None,
@@ -53,6 +58,24 @@ def solve(
     as_json: Json = False,
 ) -> None:
     """Place tasks on nodes, and say how far from optimal the answer can be."""
+    from jaxsched.formats.tables import TableOptions
+
+    options = TableOptions(format, pattern, not no_header, where or ())
+    if node_types or is_node_mix(files, problem):
+        from jaxsched.formats.clusters import ClusterFiles
+
+        if (problem or "vector-packing").lower() != "vector-packing" or algorithm.lower() != "best":
+            raise InputError("pods are placed on nodes by best, as vector-packing; leave out --problem and --algorithm")
+        if names or weights or selector or own or subsystems > 1:
+            raise InputError("--names, --weights, --selector, --add-algorithm and --subsystems do not serve a cluster")
+        cluster = ClusterFiles(
+            files, node_types, capacity, nodes, [zones or ""], node_where or (), column or (), options
+        )
+        raise typer.Exit(0 if solve_node_mix(cluster, time_limit, seed, out, overwrite, as_json) else INFEASIBLE)
+    if problem is None:
+        raise InputError(f"pass --node-types, or --problem with one of {PROBLEM_HELP[:-1]}")
+    if zones or node_where:
+        raise InputError("--zones and --node-where serve --node-types; pass that too")
     added = _own_algorithms(own) if own else {}
     problem, algorithm = problem.lower(), algorithm if algorithm in added else algorithm.lower()
     if time_limit is not None and not 0 < time_limit < math.inf:
@@ -68,12 +91,11 @@ def solve(
     from jaxsched.batch.solve import Solver
     from jaxsched.formats.instances import describe_instances, read_named_instances
     from jaxsched.formats.opening import keeping_warnings
-    from jaxsched.formats.tables import TableOptions
     from jaxsched.formats.task_names import with_names
     from jaxsched.report import batch as report
     from jaxsched.runtime.files import one_result, refuse_inputs
 
-    instances, options = [], TableOptions(format, pattern, not no_header, where or ())
+    instances = []
     with keeping_warnings() as notes:
         for path in files:
             found = read_named_instances(path, problem, nodes, capacity, column, options)

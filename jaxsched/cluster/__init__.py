@@ -1,0 +1,1 @@
+"""The cheapest mix of nodes for a set of pods, under Kubernetes' scheduling constraints."""
