@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxsched.runtime.kernels import call, compiler
+from jaxsched.runtime.kernels import call, compiler, cpu, cuda
 from jaxsched.runtime.kernels.analysis import analysed
 from jaxsched.runtime.kernels.call import NoKernelWarning, kernel
 from jaxsched.runtime.kernels.module import build
@@ -135,3 +135,13 @@ def test_the_cache_is_used_and_a_damaged_entry_is_replaced(tmp_path, monkeypatch
     entry.write_bytes(entry.read_bytes()[:-1])
     assert [compiler.compiled("one", target, 1) for _ in range(2)] == [b"one", b"one"]
     assert compiles == ["one", "two", "one"]
+
+
+def test_the_first_check_of_a_gpu_tells_right_from_wrong(monkeypatch):
+    def off_by_one(module, results):
+        return lambda *arrays: [result + 1 for result in cpu.operation(module, results)(*arrays)]
+
+    monkeypatch.setattr(cuda, "operation", cpu.operation)
+    assert call._probe_agrees(jax.devices("cpu")[0])
+    monkeypatch.setattr(cuda, "operation", off_by_one)
+    assert not call._probe_agrees(jax.devices("cpu")[0])
