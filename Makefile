@@ -6,7 +6,7 @@ PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The tests start many processes, each of which would otherwise compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-newer lint
+.PHONY: demo test test-slow test-all test-newer lint kernels
 
 demo: $(VENV)/installed
 	$(BIN)/jaxsched compare
@@ -35,6 +35,10 @@ lint: $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+# Compiles every kernel for an H100 and for Arm. It needs neither.
+kernels: $(VENV)/installed-test
+	$(BIN)/python -m eval.kernels.assemble
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

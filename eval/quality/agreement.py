@@ -1,12 +1,14 @@
 """Whether a device computes what a CPU does, and what a float64 loop in NumPy does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxsched
+from eval.kernels import catalogue
 from eval.measuring import Rows
 
 SLOWDOWN = np.repeat([[1.0, 2.0], [2.0, 1.0]], 5, axis=1)
@@ -50,6 +52,14 @@ def _queues() -> np.ndarray:
     return _figures("peak-ewma", None, fleet, streams=STREAMS, random_ties=True, estimate_error=0.3)
 
 
+def _events() -> np.ndarray:
+    return _figures("least-request", replace(catalogue.REQUESTS, jobs=2000), catalogue.TROUBLED, streams=STREAMS)
+
+
+def _replicas() -> np.ndarray:
+    return _figures("prefix-affinity", replace(catalogue.PROMPTS, jobs=1000), catalogue.REPLICAS, streams=STREAMS)
+
+
 def _trace() -> np.ndarray:
     return _figures("earliest", jaxsched.Workload(rate=15, lengths="lognormal").trace(), jaxsched.Fleet.of(5))
 
@@ -82,6 +92,8 @@ def _best() -> np.ndarray:
 CHECKS: dict[str, tuple[Callable[[], np.ndarray], float]] = {
     "rules and the scorer": (_rules, SAMPLING),
     "slots, limits, timeouts and estimates": (_queues, SAMPLING),
+    "shared cores, outages and retries": (_events, SAMPLING),
+    "LLM replicas": (_replicas, SAMPLING),
     "a trace": (_trace, 1e-4),
     "AIRL's first losses": (_training, 0.05),
     "a selector's scores": (_selector, 0.01),

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
+from eval.kernels.assemble import kernels_of
+from eval.kernels.catalogue import WORK
 from eval.kernels.targets import assemble, for_arm
 from jaxsched.runtime.kernels import compiler, cpu, cuda
 from jaxsched.runtime.kernels.analysis import analysed
@@ -17,6 +19,8 @@ from jaxsched.runtime.kernels.module import build
 from tests.kernels import test_primitives, test_programs
 from tests.kernels.checks import assert_as_xla
 from tests.kernels.test_call import COUNTS, STARTS, collatz
+
+needs_assembler = pytest.mark.skipif(platform.system() != "Linux", reason="NVIDIA's assembler is installed on Linux")
 
 
 def many_primitives(x, y, whole):
@@ -47,10 +51,20 @@ def test_the_primitives_compile_for_arm(program):
     assert for_arm(*program, lanes=8)[18] == 183  # the ELF header's number for AArch64
 
 
-@pytest.mark.skipif(platform.system() != "Linux", reason="the tests install NVIDIA's assembler only on Linux")
+@needs_assembler
 def test_the_primitives_assemble_for_a_gpu_and_call_no_library(program):
     assert 0 < assemble(*program).registers <= 255
     assert b".extern" not in cuda.ptx(build(*program, lanes=1, inline=True))
+
+
+@pytest.mark.slow
+@needs_assembler
+@pytest.mark.parametrize("work", ["outages and retries", "LLM replicas", "best, bin-packing"])
+def test_the_largest_models_assemble_and_copy_no_table_in_a_loop(work):
+    """`make kernels` does the same for all."""
+    for row in kernels_of(WORK[work]):
+        assert 0 < row["registers"] <= 255 and row["arm_bytes"] > 0
+        assert row["largest_copy"] < 1000
 
 
 class Driver:

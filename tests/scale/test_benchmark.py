@@ -27,16 +27,16 @@ def test_a_device_agrees_with_itself_and_with_float64_and_a_wrong_one_is_caught(
 def test_the_crossover_is_the_first_size_at_which_the_accelerator_is_ahead(monkeypatch, capsys):
     cpu, card = SimpleNamespace(device_kind="cpu"), SimpleNamespace(device_kind="card")
 
-    def timed(device, work, rounds=1):
-        (width,) = work.args
+    def timed(device, work):
+        width = work.args[-1]
         return {"device": device.device_kind, "seconds": width / 10_000 if device is cpu else 0.5 + width / 1e6}
 
     monkeypatch.setattr(bench, "cpu_and_accelerator", lambda: (cpu, card))
     monkeypatch.setattr(bench, "cold_and_warm", timed)
-    monkeypatch.setattr(bench, "paper_jobs", lambda streams: [np.ones((2, 2)), np.ones((2, 2)), np.zeros((2, 2), int)])
-    monkeypatch.setattr(bench, "seconds_left", lambda: 400)
-    assert bench.simulation()[-1]["streams"] == 2**20
-    assert "card is faster than the CPU from 16,384 streams" in capsys.readouterr().out
+    monkeypatch.setattr(bench, "seconds_left", lambda: 200)
+    assert bench.simulation()[-1]["streams"] == 65_536
+    assert "shared cores: card is faster than the CPU from 16,384 streams" in capsys.readouterr().out
     assert bench.training()[-1]["steps_a_second"] == pytest.approx(1024 * 48_000 / 0.501024)
+    assert bench.pool()[-1]["instances"] == 110_000
     monkeypatch.setattr(bench, "seconds_left", lambda: 0)
-    assert bench.training() == bench.pool() == bench.cores() == []
+    assert bench.training() == bench.pool() == []
