@@ -2,6 +2,7 @@
 
 from .api.calibrate import calibrate as calibrate
 from .api.compare import compare as compare
+from .api.deployments import deploy as deploy
 from .api.export import export_onnx as export_onnx
 from .api.node_mix import cheapest_nodes as cheapest_nodes
 from .api.policies import POLICIES as POLICIES

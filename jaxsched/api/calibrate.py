@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxsched.api.calibrate_summary import scaled_speed
 from jaxsched.api.cautions import warn
-from jaxsched.dispatch.analysis.step_fit import ROUNDS, StepFit, fit_step, relative_errors
+from jaxsched.dispatch.analysis.step_fit import ROUNDS, TERMS, StepFit, fit_step, relative_errors
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.engine import COMPLETED
 from jaxsched.dispatch.model.fleet import Fleet, Group
-from jaxsched.dispatch.model.llm_step import Step
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.simulate import Progress, simulate
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.formats.fleets import write_fleet
+from jaxsched.formats.llm_summary import Summary
 from jaxsched.report.calibration import (
     CalibrationData,
     Check,
@@ -66,18 +67,21 @@ class Calibration(CalibrationData):
         return calibration_text(self)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """Write the fleet file NAME.toml, and beside it the picture NAME.calibration.png."""
+        """Write the fleet file NAME.toml, and for a log the picture NAME.calibration.png."""
         check_outputs(out := Path(path), overwrite)
         out.parent.mkdir(parents=True, exist_ok=True)
         about = ["Written by jaxsched calibrate.", *self.notes, *self.warnings, "", str(error_grid(self))]
         write_fleet(self.fleet, out, comment="\n".join(about))
-        with replacing(picture_path(out)) as scratch:
-            calibration_picture(self).savefig(scratch)
+        if self._check:
+            with replacing(picture_path(out)) as scratch:
+                calibration_picture(self._check).savefig(scratch)
 
 
 def _group_to_fit(fleet: Fleet) -> Group:
     if not fleet.is_llm:
         raise InputError('calibrate needs a fleet file whose [[group]] has discipline = "llm" and the server\'s slots')
+    if fleet.is_split:
+        raise InputError("calibrate fits a replica that both prefills and decodes; remove role from the fleet file")
     groups = [group for group in fleet.groups if group.step is None] or fleet.groups
     if len(groups) > 1:
         raise InputError("a log is of one kind of server; give every group a step, except the one that is to be fitted")
@@ -98,10 +102,8 @@ def _measured_times(log: Trace, group: Group) -> Times:
             "and in seconds unless you pass --time-unit"
         )
     tokens = (log.input_tokens + log.output_tokens)[_timed(times)].max()
-    if group.kv_tokens is not None and tokens > group.kv_tokens:
-        raise InputError(
-            f"the server answered a request of {tokens:,} tokens, so kv_tokens cannot be {group.kv_tokens}"
-        )
+    if tokens > (room := group.server.kv_tokens if group.model else group.kv_tokens or tokens):
+        raise InputError(f"the server answered a request of {tokens:,} tokens, so kv_tokens cannot be {room}")
     return times
 
 
@@ -110,8 +112,14 @@ def _timed(times: Times) -> np.ndarray:
     return np.flatnonzero(np.isfinite(list(times.values())).any(axis=0))
 
 
-def _predict(log: Trace, server: Fleet, step: Step) -> Times:
-    fleet = replace(server, groups=[replace(server.groups[0], step=step._asdict())])
+def _whole_step(replica: Group, fitted: Mapping[str, float]) -> dict[str, float]:
+    """A model's further terms, such as its experts', are not fitted."""
+    known = replica.deployment.step()._asdict() if replica.deployment else {}
+    return {name: float(f"{seconds:.4g}") for name, seconds in known.items() if seconds} | dict(fitted)
+
+
+def _predict(log: Trace, replica: Group, fitted: Mapping[str, float]) -> Times:
+    fleet = Fleet([replace(replica, step=_whole_step(replica, fitted))])
     (totals,) = simulate([FIXED["round-robin"]], log, fleet, RunConfig(recorded=1))
     assert totals.outcomes is not None and totals.details is not None
     completed = np.asarray(totals.outcomes.status) == COMPLETED
@@ -131,7 +139,7 @@ def _decode_seconds(times: Times, output_tokens: np.ndarray) -> float:
     return float(np.quantile(each[each > 0], 0.25))
 
 
-def _fit(log: Trace, server: Fleet, times: Times, stop: int, after_round: Callable[[], None]) -> StepFit:
+def _fit(log: Trace, replica: Group, times: Times, stop: int, after_round: Callable[[], None]) -> StepFit:
     """Fit the times of the requests before `stop`. The others, and those without times, are still load."""
     start, stop_load = max(int(_timed(times)[0]) - MARGIN, 0), stop + MARGIN
     part, fitted = log.part(start, stop_load), np.arange(log.jobs) < stop
@@ -140,8 +148,8 @@ def _fit(log: Trace, server: Fleet, times: Times, stop: int, after_round: Callab
     if not known:
         raise InputError("the log's first requests all took no time; skip them with --window or --where")
 
-    def errors_of(step: Step) -> np.ndarray:
-        predicted = _with_decoding(_predict(part, server, step))
+    def errors_of(values: np.ndarray) -> np.ndarray:
+        predicted = _with_decoding(_predict(part, replica, dict(zip(TERMS, values.tolist(), strict=True))))
         return np.concatenate([relative_errors(predicted[name][at], wanted[name][at]) for name, at in known.items()])
 
     assert part.output_tokens is not None
@@ -162,13 +170,13 @@ def _notes(log: Trace, timed: np.ndarray, fitted: np.ndarray) -> list[str]:
     return notes
 
 
+def _several_replicas(group: Group) -> list[str]:
+    mend = "if it has the requests of several, keep one's with --where"
+    return [f"the fleet has {group.count} replicas, and the log is taken to be that of one; {mend}"] * (group.count > 1)
+
+
 def _cautions(fit: StepFit, rows: list[Row], times: Times, group: Group) -> list[str]:
-    found = []
-    if group.count > 1:
-        found.append(
-            f"the fleet has {group.count} replicas, and the log is taken to be that of one; "
-            "if it has the requests of several, keep one's with --where"
-        )
+    found = _several_replicas(group)
     for name, role in ("ttft", "first_token"), ("response", "end"):
         if name not in times:
             found.append(f"the log has no {role} times, so {name} is neither fitted nor checked; see --column {role}=")
@@ -184,19 +192,38 @@ def _cautions(fit: StepFit, rows: list[Row], times: Times, group: Group) -> list
             f"the {worst['figure'].replace('_', ' ')} is {abs(worst['error']):.0%} off on requests that were not "
             "fitted; check that slots, batch_tokens and kv_tokens are the server's, and that the log has all its load"
         )
-    if fit.step.base / group.speed > LONGEST_BASE:
-        found.append(f"a step takes {duration(fit.step.base)}; if the log's times are not seconds, pass --time-unit")
+    if fit.step["base"] / group.speed > LONGEST_BASE:
+        found.append(f"a step takes {duration(fit.step['base'])}; if the log's times are not seconds, pass --time-unit")
     return found
 
 
-def calibrate(log: Trace, fleet: Fleet, *, device: str = "auto", progress: Progress | None = None) -> Calibration:
-    """Fit the four coefficients of `step` to one server's requests. docs/calibrate.md gives the method.
+def _scale(summary: Summary, fleet: Fleet, group: Group, replica: Group) -> Calibration:
+    if group.model is None and group.step is None:
+        raise InputError(
+            "a summary can only scale a prediction; give the group a model and a gpu, or save each request"
+        )
+    speed, rows = scaled_speed(summary, replica)
+    fleet = replace(fleet, groups=[replace(one, speed=speed) if one is group else one for one in fleet.groups])
+    note = f"The speed is set so that the time per token is that of {summary.name}. The first token is a check."
+    warned = warn(_several_replicas(group))
+    return Calibration(fleet, {"speed": speed}, (), rows, [note], warned, None)
+
+
+def calibrate(
+    log: Trace | Summary, fleet: Fleet, *, device: str = "auto", progress: Progress | None = None
+) -> Calibration:
+    """Fit `step` to one server's requests, or `speed` to a benchmark's summary. docs/llm.md gives the method.
 
     `log` is from `read_trace`, with token counts and the roles `first_token` and `end`. `fleet` gives the server's
     `slots`, `batch_tokens` and `kv_tokens`; of several groups, the one without a `step` is fitted. `device` is `auto`,
     `cpu` or `gpu`, and `progress(done, total)` is called as the work goes on.
     """
     group = _group_to_fit(fleet)
+    # The log begins at the server, so whatever the fleet puts before it is left out.
+    replica = replace(group, count=1, max_jobs=None, mtbf=None, mttr=None)
+    if isinstance(log, Summary):
+        with devices.use(device):
+            return _scale(log, fleet, group, replica)
     times = _measured_times(log, group)
     timed = _timed(times)
     if len(fitted := timed[timed < timed[0] + MOST_FITTED]) < FEWEST_TIMED:
@@ -204,18 +231,18 @@ def calibrate(log: Trace, fleet: Fleet, *, device: str = "auto", progress: Progr
             f"calibrate needs measured times for at least {FEWEST_TIMED} requests within {MOST_FITTED:,} rows, "
             f"and the log has {len(fitted)}"
         )
-    # The log begins at the server, so whatever the fleet puts before it is left out.
-    limits = {name: getattr(group, name) for name in ("speed", "slots", "discipline", "batch_tokens", "kv_tokens")}
-    server, rounds, half = Fleet([Group(1, **limits)]), count(1), int(fitted[len(fitted) // 2])
+    rounds, half = count(1), int(fitted[len(fitted) // 2])
 
     def after_round() -> None:
         if progress:
             progress(next(rounds), 2 * ROUNDS)
 
     with devices.use(device):
-        check = Check(log.arrival, times, _predict(log, server, _fit(log, server, times, half, after_round).step), half)
-        fit = _fit(log, server, times, int(fitted[-1]) + 1, after_round)
-    rows, step = error_rows(check), fit.step._asdict()
+        check = Check(
+            log.arrival, times, _predict(log, replica, _fit(log, replica, times, half, after_round).step), half
+        )
+        fit = _fit(log, replica, times, int(fitted[-1]) + 1, after_round)
+    rows, step = error_rows(check), _whole_step(replica, fit.step)
     fleet = replace(fleet, groups=[replace(one, step=step) if one is group else one for one in fleet.groups])
     warned = warn(_cautions(fit, rows, times, group))
     return Calibration(fleet, step, fit.undetermined, rows, _notes(log, timed, fitted), warned, check)

@@ -9,7 +9,6 @@ from jaxsched.dispatch.analysis.load import bounds_waits, offered_load
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.machines import per_machine, slowdowns, unmatched
 from jaxsched.dispatch.model.fleet import Fleet, type_key
-from jaxsched.dispatch.model.llm_step import Step
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.workloads.generated import Workload
@@ -26,7 +25,7 @@ FILLING = 10  # a run on an llm fleet is short if it lasts under this many mean 
 def _machines_differ(source: Workload | Trace, fleet: Fleet) -> bool:
     """Whether some machines have more slots than others, or serve the average job over 5% faster."""
     if fleet.is_llm:
-        return len({(group.speed, group.slots, Step.of(group.step)) for group in fleet.groups if group.count}) > 1
+        return len({(group.slots, group.server.step) for group in fleet.groups if group.count}) > 1
     work = np.bincount(source.type, source.length, len(source.types)) if isinstance(source, Trace) else source.demand()
     pace = work @ slowdowns(fleet, source.types) / per_machine(fleet, "speed")
     return bool(pace.max() > 1.05 * pace.min() or np.ptp(per_machine(fleet, "slots")))
@@ -79,7 +78,7 @@ def _llm_defaults(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
     """Defaults that suit other jobs, and seldom a language model."""
     if fleet.is_llm and any(group.slots == 1 for group in fleet.groups):
         yield "a replica with one slot batches nothing; set slots to the server's max_num_seqs"
-    if source.sharing and any(group.kv_tokens is None for group in fleet.groups):
+    if source.sharing and any(group.kv_tokens is None and not group.model for group in fleet.groups):
         yield "a replica without kv_tokens never evicts a prefix, which overstates cache hits; set it to the server's"
 
 

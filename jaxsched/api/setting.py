@@ -90,6 +90,8 @@ def _operation_notes(source: Workload | Trace, fleet: Fleet, config: RunConfig) 
     """How the fleet's outages and schedule meet these jobs, and where its step times come from."""
     if presets := dict.fromkeys(group.step for group in fleet.groups if isinstance(group.step, str)):
         yield f"The speed of {listed(list(presets))} comes from published measurements, and your servers may differ."
+    if any(group.model and group.step is None and group.speed == 1 for group in fleet.groups):
+        yield "Step times come from the model's sizes and the GPU's data sheet; jaxsched calibrate fits your own."
     if config.streams == 1 and any(group.mtbf for group in fleet.groups):
         yield "The random outages were drawn once, and another draw gives other figures; --streams 32 averages many."
     timed = fleet.outages or (fleet.autoscale and fleet.autoscale.schedule)

@@ -27,7 +27,7 @@ from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, counted
 from jaxsched.report.results import Row, SizingData
 from jaxsched.report.sizing_tables import sizing_text
-from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS
+from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES
 from jaxsched.report.words import listed, percent
 from jaxsched.runtime import devices
 
@@ -99,7 +99,7 @@ def _why_hopeless(bounds: dict[Slo, Bound]) -> str | None:
 def _figure_names(fleet: Fleet) -> list[str]:
     """The figures that a run on this fleet gives."""
     resources = [name for name in RESOURCES if name != "energy_kwh" or fleet.has_watts]
-    of_tokens = [*TOKEN_METRICS, *CACHE_FIGURES] if fleet.is_llm else []
+    of_tokens = [*TOKEN_METRICS, *TOKEN_RATES, *CACHE_FIGURES] if fleet.is_llm else []
     return ["slo_value", "slo_values", "working_fleet", *METRICS, *COUNTS, *resources, *of_tokens]
 
 
@@ -185,7 +185,7 @@ def size(
     like = fleet or (Fleet.of(1) if isinstance(source, Trace) else Fleet.of(io=5, compute=5))
     named = named_policies(policies, like)
     check_number("max_machines", max_machines, 1, MAX_MACHINES, whole=True)
-    most = min(max_machines, MAX_SLOT_TABLE // like.most_slots)
+    most = max_machines if like.is_llm else min(max_machines, MAX_SLOT_TABLE // like.most_slots)
     _check(slos, source, like, spare, most)
     for name, seeds in named.items():
         if seeds[0].machines is not None:

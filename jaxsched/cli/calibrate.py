@@ -25,7 +25,7 @@ def _with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
 @_with_reading_flags
 def calibrate(
     reading: dict[str, Any],
-    log: Annotated[Path, typer.Argument(help="One server's requests: token counts, arrival, first_token and end.")],
+    log: Annotated[Path, typer.Argument(help="One server's log, or a result of vllm bench, AIPerf or GuideLLM.")],
     fleet: Annotated[str, option('A fleet file with discipline = "llm" and the limits of that server.', "IN.toml")],
     out: Annotated[Path, option("Write that fleet with its step here, and a plot beside it.", "OUT.toml")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace those two files, if they exist.")] = False,
@@ -34,11 +34,13 @@ def calibrate(
     """Fit an LLM server's step times to its request log, and check them on requests that were not fitted."""
     from jaxsched.api import calibrate as fitting
     from jaxsched.formats.fleets import read_fleet
+    from jaxsched.formats.llm_summary import read_summary
 
     fitting.check_outputs(out, overwrite)
-    given, requests = read_fleet(fleet), WorkloadFlags(trace=log, **reading).source()
+    given, summary = read_fleet(fleet), read_summary(log)
+    requests = summary or WorkloadFlags(trace=log, **reading).source()
     with progress("Fitting") as report:
         result = fitting.calibrate(requests, given, progress=report)  # type: ignore[arg-type]
     result.save(out, overwrite=overwrite)
     show(result, json, step=result.step, undetermined=result.undetermined, warnings=result.warnings)
-    note(f"Wrote {out} and {fitting.picture_path(out)}.")
+    note(f"Wrote {out}." if summary else f"Wrote {out} and {fitting.picture_path(out)}.")

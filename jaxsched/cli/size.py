@@ -1,7 +1,8 @@
 """`jaxsched size`."""
 
 from contextlib import nullcontext
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -13,13 +14,47 @@ from jaxsched.cli.workload import (
     RandomTies,
     Streams,
     WorkloadFlags,
+    number,
     option,
+    pairs,
     parse_value,
     with_workload_flags,
 )
 from jaxsched.dispatch.model.slo import parse_slos
 from jaxsched.errors import InputError
 from jaxsched.runtime.files import refuse_inputs, results_folder
+
+
+def _deploy(
+    flags: WorkloadFlags,
+    slo: list[str],
+    model: str,
+    gpu: str | None,
+    policies: list[str],
+    keys: dict[str, Any],
+    out: Path | None,
+    overwrite: bool,
+    json: bool,
+) -> None:
+    if gpu is None:
+        raise InputError("--model needs --gpu with the price of an hour, such as --gpu h100=2.5,h200=3.2")
+    flags.refuse(("fleet", "slots", "queue_limit", "timeout"), "describes a fleet, which --model finds")
+    if len(policies) > 1:
+        raise InputError("--model takes one --policy; compare routers afterwards, on the fleet file that it writes")
+    prices = {name: number("--gpu", price) for name, price in pairs("--gpu", gpu.split(","), "NAME=PRICE").items()}
+    from jaxsched.api.deployments import deploy
+
+    with results_folder(out, overwrite) if out else nullcontext():
+        source = flags.source()
+        if out:
+            refuse_inputs([out / "deployments.csv", out / "sizes_tried.csv"])
+        with progress("Sizing") as report:
+            result = deploy(slo, model, prices, source, policy=next(iter(policies), None), progress=report, **keys)
+        if out:
+            result.save(out)
+    show(result, json, replica_range=result.replica_range)
+    if out:
+        note(f"Wrote {out / 'report.html'}, with the fleet file and the tables beside it.")
 
 
 @with_workload_flags
@@ -30,6 +65,12 @@ def size(
         option("success=0.99; p99, wait.p99, ttft.p99 or tpot.p99=SECONDS; energy=2kWh. All must hold.", "SLO"),
     ],
     policy: Policies = None,
+    model: Annotated[
+        str | None, option("Find the cheapest deployment of this LLM: a known name or a config.json.", "NAME")
+    ] = None,
+    gpu: Annotated[str | None, option("With --model: GPUs and the price of an hour.", "h100=2.5,h200=3.2")] = None,
+    precision: Annotated[str | None, option("With --model: of the weights. Default: its own.", "bf16|fp8|fp4")] = None,
+    kv_precision: Annotated[str | None, option("With --model: of the KV cache. Default: bf16.", "bf16|fp8")] = None,
     spare: Annotated[str, option("The SLOs must hold with any K machines down, or any zone.", "K|zone")] = "0",
     max_machines: Annotated[int, option("Give up past this size. Default: 1024.", "N")] = 1024,
     every_size: Annotated[
@@ -46,6 +87,14 @@ def size(
     parse_slos(slo)  # a mistake in one is refused before a long log is read
     if flags.machines is not None:
         raise InputError("--machines is what size finds; to bound the search, pass --max-machines")
+    if model is not None:
+        if every_size or random_ties or flags.estimate_error:
+            raise InputError("--every-size, --random-ties and --estimate-error do not apply with --model")
+        keys = {"precision": precision, "kv_precision": kv_precision or "bf16", "spare": parse_value(spare)}
+        keys |= {"max_machines": max_machines, "streams": streams, "seed": seed}
+        return _deploy(flags, slo, model, gpu, policy or [], keys, out, overwrite, json)
+    if gpu or precision or kv_precision:
+        raise InputError("--gpu, --precision and --kv-precision need --model")
     from jaxsched.api import size as sizing
 
     with results_folder(out, overwrite) if out else nullcontext():

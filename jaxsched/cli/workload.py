@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 GENERATED_ONLY = (
     "rate",
+    "concurrency",
     "io_share",
     "mix",
     "jobs",
@@ -108,6 +109,9 @@ class WorkloadFlags:
     load_scale: Annotated[float, option("Make jobs arrive X times as fast.", "X")] = 1.0
     estimate_error: Annotated[float, option("Log deviation of the lengths that policies are told.", "SIGMA")] = 0.0
     rate: Annotated[float | None, option("Generated: jobs a second. Default: 25.", "X")] = None
+    concurrency: Annotated[
+        int | None, option("Generated: N clients each send their next job when their last has ended.", "N")
+    ] = None
     io_share: Annotated[float | None, option("Generated: the share of io jobs. Default: 0.5.", "X")] = None
     mix: Annotated[str | None, option("Generated: any job types and their shares.", "a=0.2,b=0.8")] = None
     jobs: Annotated[int | None, option("Generated: jobs in a stream. Default: 8000.", "N")] = None
@@ -146,7 +150,7 @@ class WorkloadFlags:
     format: FormatName = None
     pattern: Pattern = None
 
-    def _refuse(self, names: tuple[str, ...], why: str) -> None:
+    def refuse(self, names: tuple[str, ...], why: str) -> None:
         for name in names:
             if getattr(self, name) is not None and getattr(self, name) is not False:
                 raise InputError(f"--{name.replace('_', '-')} {why}")
@@ -155,24 +159,45 @@ class WorkloadFlags:
         from jaxsched.dispatch.model.checks import check_number
         from jaxsched.dispatch.workloads.generated import Workload
 
-        self._refuse((*TRACE_ONLY, "served_by"), "needs a trace")
+        if self.trace is None:
+            self.refuse((*TRACE_ONLY, "served_by"), "needs a trace")
+        if self.concurrency is not None:
+            self.refuse(("rate",), "and --concurrency both set the load; pass one")
         check_number("--speed", self.speed, 1e-12, 1e18)
         check_number("--load-scale", self.load_scale, 1e-6, 1e6)
         given = {name: value for name in (*GENERATED_ONLY, "deadline") if (value := getattr(self, name)) is not None}
         if self.mix is not None:
-            self._refuse(("io_share",), "and --mix both give the job types; pass one")
+            self.refuse(("io_share",), "and --mix both give the job types; pass one")
             shares = pairs("--mix", self.mix.split(","), "TYPE=SHARE")
             given["mix"] = {name: number("--mix", share) for name, share in shares.items()}
         elif (share := given.pop("io_share", None)) is not None:
             check_number("--io-share", share, 0, 1)
             given["mix"] = {"io": share, "compute": 1 - share}
-        if self.input_tokens is not None:
-            self._refuse(("lengths", "mean_length", "length_cv"), "is for jobs with a length, and not for tokens")
+        if self.input_tokens is not None or self.trace:
+            self.refuse(("lengths", "mean_length", "length_cv"), "is for jobs with a length, and not for tokens")
             if self.speed != 1:
                 raise InputError("--speed divides lengths, and tokens have none; set speed in the fleet file")
             given = {"deadline": None, "mix": {"": 1.0}} | given
         given["mean_length"] = given.get("mean_length", Workload.mean_length) / self.speed
-        return Workload(**given).scaled(self.load_scale)
+        workload = Workload.of_tokens(*self._token_counts(self.trace), **given) if self.trace else Workload(**given)
+        return workload.scaled(self.load_scale)
+
+    def _token_counts(self, path: Path) -> Any:
+        """Beside a rate or a concurrency, the file gives only the sizes of requests."""
+        from jaxsched.formats.tables import TableOptions
+        from jaxsched.formats.token_table import read_token_table
+
+        self.refuse(("input_tokens", "output_tokens", "tokens_cv"), "and the file both give token counts; pass one")
+        self.refuse(("time_unit", "date_format", "window", "block_tokens", "served_by"), "is for replaying a log")
+        options = TableOptions(self.format, self.pattern, not self.no_header, self.where or ())
+        table, skipped = read_token_table(path, pairs("--column", self.column or [], "ROLE=NAME"), options)
+        others = f", without {skipped:,} that lack a count or were left out" * bool(skipped)
+        note(f"Requests are drawn from the token counts of {table.counts.shape[1]:,} rows of {path}{others}.")
+        return table.counts
+
+    @property
+    def _replays(self) -> bool:
+        return self.trace is not None and self.rate is None and self.concurrency is None
 
     @cached_property
     def _log(self) -> "Trace":
@@ -204,9 +229,9 @@ class WorkloadFlags:
         return replay_log(trace) if trace.served_by else trace
 
     def source(self) -> "Workload | Trace":
-        if self.trace is None:
+        if not self._replays:
             return self._generated()
-        self._refuse(GENERATED_ONLY, "is for generated jobs; for a trace see --load-scale, --window and --speed")
+        self.refuse(GENERATED_ONLY, "is for generated jobs; for a trace see --load-scale, --window and --speed")
         trace = self._log
         if self.window is not None:
             if self.window.count(":") != 1:
@@ -224,7 +249,7 @@ class WorkloadFlags:
         if self.fleet is not None:
             fleet = read_fleet(self.fleet)
         else:
-            fleet = Fleet.of(io=5, compute=5) if self.trace is None else self._log.served_by or Fleet.of(1)
+            fleet = self._log.served_by or Fleet.of(1) if self._replays else Fleet.of(io=5, compute=5)
         if self.slots is not None:
             fleet = replace(fleet, groups=[replace(group, slots=self.slots) for group in fleet.groups])
         limits = {name: value for name in ("queue_limit", "timeout") if (value := getattr(self, name)) is not None}

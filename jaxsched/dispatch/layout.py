@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engines.choice import fifo_for
-from jaxsched.dispatch.engines.llm import Llm
 from jaxsched.dispatch.model.checks import MAX_CHUNK
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
@@ -34,7 +33,7 @@ def _most_countable(source: Source, config: RunConfig) -> int:
 
 def _event_layout(policies: int, source: Source, fleet: Fleet, config: RunConfig, streams: int) -> BlockLayout:
     """A CPU works across the streams of a block only if they are many, and else across the cells of a single one."""
-    machine_words = 32 * fleet.most_slots + (Llm.of(source, fleet).words if fleet.is_llm else 0)
+    machine_words = 32 * fleet.most_slots
     stream_bytes = 4 * (64 * STEPS + (config.width or fleet.machines) * machine_words)
     if devices.on_cpu():
         fits = power_of_two(CPU_BLOCK_BYTES // stream_bytes + 1) // 2

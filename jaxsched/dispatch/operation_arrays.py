@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsched.dispatch.model.fleet import Downtime, Fleet, type_key
-from jaxsched.dispatch.model.llm_servers import llm_arrays
 from jaxsched.dispatch.model.operations import CAUSES, Autoscale, Client
 from jaxsched.dispatch.precision import NEVER, Precise
 from jaxsched.dispatch.workloads.jobs import power_of_two
@@ -170,5 +169,5 @@ def operation_arrays(fleet: Fleet, job_types: Sequence[str], width: int) -> Oper
         retries=_retries(client) if client.retries else None,
         outages=outages if fleet.has_outages else None,
         autoscale=_autoscale(fleet.autoscale, fleet.machines) if fleet.autoscale else None,
-        llm=llm_arrays(fleet, width) if fleet.is_llm else None,
+        llm=None,
     )

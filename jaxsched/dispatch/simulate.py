@@ -10,11 +10,9 @@ import jax
 import numpy as np
 
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.conformance import check_policy
 from jaxsched.dispatch.engine.blocks import BlockTooLarge, Runner, Setup
 from jaxsched.dispatch.engine.conformance import check_fleet_events
 from jaxsched.dispatch.engine.outcome import Outcome
-from jaxsched.dispatch.llm_run import run_llm_blocks
 from jaxsched.dispatch.metrics import HISTOGRAMS, Counts, Totals
 from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_RECORDS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
@@ -166,20 +164,14 @@ def simulate(
     rows = config.recorded * -(-source.jobs // config.record_every)
     check_number("the number of jobs to record", rows, 0, MAX_RECORDS, whole=True)
     check_fleet_events(source, fleet)
-    if fleet.is_llm:
-        for policy in policies:
-            check_policy(policy, fleet, source)
-    setups = [] if fleet.is_llm else [Setup.of(policy, source, fleet, config) for policy in policies]
+    setups = [Setup.of(policy, source, fleet, config) for policy in policies]
     if config.streams < HOST_STREAMS * hosts.count() and len(policies) >= hosts.count():
         own, streams = hosts.share(len(policies)), range(config.streams)
     else:
         own, streams = range(len(policies)), hosts.share(config.streams)
     joiners = [_Joiner() for _ in policies]
     with devices.cpu_if_narrow(len(streams), STREAMS_PER_CORE):
-        if fleet.is_llm:
-            parts = run_llm_blocks([policies[i] for i in own], source, fleet, config, streams, progress, stop, watch)
-        else:
-            parts = _run_blocks([setups[i] for i in own], streams, progress, stop, watch)
+        parts = _run_blocks([setups[i] for i in own], streams, progress, stop, watch)
         for i, part in parts if streams else ():
             if np.any(part.sums.get("invalid", 0)):
                 name, last = policies[own[i]].name, fleet.machines - 1

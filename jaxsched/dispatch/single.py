@@ -22,6 +22,7 @@ from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.trace import Trace
+from jaxsched.errors import InputError
 
 UNKNOWN = Outcome(NONE, np.float32(np.nan), np.float32(np.nan), NONE)
 
@@ -144,10 +145,12 @@ def dynamics(
     all of them. Less is faster under `vmap`, and all times are NaN if it was too little.
     """
     source, fleet = with_defaults(workload, fleet)
+    if source.concurrency:
+        raise InputError("dynamics takes jobs that arrive at a rate; a concurrency is for compare and size")
     if room is not None:
         check_number("room", room, 1, MAX_UNFINISHED_JOBS, whole=True)
     held = (fleet.needs_events and room) or most_held(fleet, source.jobs)
-    engine, arrays = engine_for(source, fleet, held=held, tracks_jobs=tracks_jobs), fleet_arrays(fleet, source.types)
+    engine, arrays = engine_for(source, fleet, held=held, tracks_jobs=tracks_jobs), fleet_arrays(fleet, source)
 
     def jobs(seed: ArrayLike = 0, stream: ArrayLike = 0) -> Job:
         drawn = source.draw(seed, jnp.asarray(stream)[None], 0, source.jobs)  # type: ignore[arg-type]

@@ -71,7 +71,7 @@ def _check_priorities(priorities: Any) -> None:
             )
 
 
-def _from_toml(text: str) -> Fleet:
+def _from_toml(text: str, folder: Path) -> Fleet:
     content = tomllib.loads(text)
     if (version := content.pop("format", FORMAT)) != FORMAT:
         raise InputError(
@@ -85,6 +85,9 @@ def _from_toml(text: str) -> Fleet:
         tables = content.pop(name, [])
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise InputError(f"begin each {name} with the line [[{name}]], in double brackets")
+        for table in tables:  # the path of a config.json counts from the fleet file
+            if isinstance(model := table.get("model"), str) and model and (folder / model).exists():
+                table["model"] = str(folder / model)
         content[f"{name}s"] = [_built(kind, table, f"{name} {number}") for number, table in enumerate(tables, 1)]
     for name in TABLES.keys() & content.keys():
         if not isinstance(content[name], dict):
@@ -100,7 +103,7 @@ def read_fleet(description: str | Path) -> Fleet:
         content = read_text(Path(text), MAX_TEXT)
         with reading(Path(text)):
             try:
-                return _from_toml(content)
+                return _from_toml(content, Path(text).parent)
             except (ValueError, OverflowError) as error:  # Ours, TOML's, or Python's on a number of many digits.
                 raise InputError(f"{text}: {error}") from error
     parts = [re.fullmatch(r"(?:([^=]+?)\s*=\s*)?(\d{1,18})", part.strip()) for part in text.split(",")]

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import text_cells
+from jaxsched.formats.llm_benchmarks import is_benchmark, with_requests
 from jaxsched.formats.opening import MAX_LINE, ending, numbered
 from jaxsched.formats.spans import is_spans, spans_in
 from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, name_key
@@ -107,7 +108,7 @@ def _records(request: Request) -> Iterable[tuple[int, Any]]:
     except json.JSONDecodeError as error:
         raise InputError(f"{request.path}, row {error.lineno}: not JSON ({error.msg})") from error
     joined = [row for each in documents for row in (each if isinstance(each, list) else [each])] if more else first
-    return enumerate([joined] if is_spans(joined) else _records_in(request, joined), 1)
+    return enumerate([joined] if is_spans(joined) or is_benchmark(joined) else _records_in(request, joined), 1)
 
 
 def _with_spans_apart(request: Request, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
@@ -122,7 +123,7 @@ def _with_spans_apart(request: Request, records: Iterable[tuple[int, Any]]) -> I
 
 def read_json(request: Request) -> Iterator[Table]:
     """A nested key is named `outer.inner`."""
-    records = _with_spans_apart(request, _records(request))
+    records = with_requests(request.path, _with_spans_apart(request, _records(request)))
     seen: dict[str, None] = {}
     wanted: dict[int, str] = {}
     while True:

@@ -30,6 +30,7 @@ LAYOUTS = {
     "Jaeger": Layout(
         {"arrival": "startTime", "response": "duration"}, {"startTime": "us", "duration": "us"}, marks=("spanID",)
     ),
+    "vLLM's spans": Layout({"arrival": "arrival"}, marks=("gen_ai.latency.time_to_first_token",)),
     "OTLP": Layout({"start": "startTimeUnixNano", "end": "endTimeUnixNano", "response": "durationNano"}),
 }
 POOL_COLUMNS = ("backend", "upstream_cluster", "ServiceName")  # as HAProxy, Envoy and Traefik name a pool of servers

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxsched.dispatch.model.checks import MAX_TOKENS
-from jaxsched.dispatch.workloads.prefixes import BlockHashes
+from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes
 from jaxsched.dispatch.workloads.trace import Trace, in_order_of_arrival
+from jaxsched.errors import InputError
 from jaxsched.formats.cells import Column, Stacked, matches
 from jaxsched.formats.instants import instants
 from jaxsched.formats.opening import warn
@@ -41,13 +42,15 @@ def mooncake_unit(table: Table, arrival: Column) -> str | None:
     if name_key("hash_ids") in names and matches(text, r"\d{1,9}([.,]0+)?").all():
         return "ms"
     if matches(text, r"\d{1,9}([.,]\d+)*").all():
-        warn(table.path, f"{arrival.name} is read as seconds, but Mooncake's is in ms; pass --time-unit s or ms")
+        raise InputError(
+            f"{table.path}: {arrival.name} may be seconds, or ms as Mooncake's is; pass --time-unit s or ms"
+        )
     return None
 
 
-def _block_hashes(column: Column, input_tokens: np.ndarray, block_tokens: int) -> BlockHashes:
+def _block_hashes(column: Column, input_tokens: np.ndarray, given_tokens: int | None) -> BlockHashes:
     """Lists such as `[7, 8, 9]`, or `7 8 9`. A missing cell is an empty list."""
-    text = column.text().mask(column.missing(), "")
+    text, block_tokens = column.text().mask(column.missing(), ""), given_tokens or BLOCK_TOKENS
     if (cut := text.str.contains("...", regex=False).to_numpy(bool)).any():
         raise column.fault(cut, "was cut short when it was saved; save the whole list")
     bare = pc.utf8_trim_whitespace(pc.replace_substring_regex(pa.array(text), r"""[\[\](){},;|'"]""", " "))
@@ -56,9 +59,10 @@ def _block_hashes(column: Column, input_tokens: np.ndarray, block_tokens: int) -
     if (extra := counts > -(-np.maximum(input_tokens, 1) // block_tokens)).any():
         why = f"has more hashes than its prompt has blocks of {block_tokens} tokens"
         raise column.fault(extra, f"{why}; pass --block-tokens with the tokens that one hash stands for")
-    if (covered := counts.sum() * block_tokens) < 0.75 * (total := input_tokens[counts > 0].sum()):
-        why = f"at {block_tokens} tokens a hash, {column.name} covers only {covered / total:.0%} of the prompts"
-        warn(column.path, f"{why}; if a hash stands for more tokens, pass --block-tokens")
+    covered, total = (counts[counts > 0] + 1).sum() * block_tokens, input_tokens[counts > 0].sum()
+    if not given_tokens and covered < 0.75 * total:  # a prompt's last block may have no hash
+        why = f"at {block_tokens} tokens a hash, {column.name} covers at most {covered / total:.0%} of the prompts"
+        raise InputError(f"{column.path}: {why}; pass --block-tokens with the tokens that one hash stands for")
     names = pc.list_flatten(lists)
     return BlockHashes(pc.index_in(names, pc.unique(names)).to_numpy().astype(np.int64), counts)
 
@@ -102,7 +106,12 @@ class Requests(NamedTuple):
 
     @classmethod
     def of(
-        cls, columns: Mapping[str, Column], timing: str, unit: str | None, date_format: str | None, block_tokens: int
+        cls,
+        columns: Mapping[str, Column],
+        timing: str,
+        unit: str | None,
+        date_format: str | None,
+        block_tokens: int | None,
     ) -> "Requests":
         """From the `columns` by role, of which `timing` holds the arrivals. Every row must have both token counts."""
         inputs, outputs = (token_counts(columns[role]) for role in COUNT_ROLES)
@@ -112,7 +121,8 @@ class Requests(NamedTuple):
                 warn(column.path, f"{why}; to skip such rows pass --where '{column.name}!=0'")
         hashes = _block_hashes(columns["hash_ids"], inputs, block_tokens) if "hash_ids" in columns else None
         times = {role: columns[role] for role in ("first_token", "end") if role in columns}
-        return cls(inputs, outputs, hashes, block_tokens, _measured_times(columns[timing], times, unit, date_format))
+        measured = _measured_times(columns[timing], times, unit, date_format)
+        return cls(inputs, outputs, hashes, block_tokens or BLOCK_TOKENS, measured)
 
     def trace(self, arrival: np.ndarray, type: Any, deadline: Any, types: Sequence[str] | None) -> Trace:
         inputs, outputs, hashes, block, measured = self

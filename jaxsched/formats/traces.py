@@ -82,7 +82,7 @@ def _trace(table: Table, how: Reading) -> Trace:
     origin |= {"units": {role: column.unit for role, column in found.items() if units_a_second(column) != 1}}
     requests, block_tokens = None, how.block_tokens or BLOCK_TOKENS
     if "input_tokens" in found:
-        requests = Requests.of(found, jobs.timing, jobs.time_unit, how.date_format, block_tokens)
+        requests = Requests.of(found, jobs.timing, jobs.time_unit, how.date_format, how.block_tokens)
     found.clear()
     table.cells.clear()
     try:

@@ -46,16 +46,18 @@ class Setting(NamedTuple):
         estimates = self.estimate_error > 0
         engine = engine_for(source, fleet, held=held, estimates=estimates, tracks_jobs=tracks_jobs, reads=reads)
         function = REWARDS[reward] if isinstance(reward, str) else reward
-        arrays = fleet_arrays(fleet, source.types, width)
+        arrays = fleet_arrays(fleet, source, width)
         return Simulator(engine, fleet.needs_events, arrays, function and Partial(function))
 
     def check(self) -> None:
         check_number("estimate_error", self.estimate_error, 0, 3)
+        if self.source.concurrency:
+            raise InputError("training takes jobs that arrive at a rate; a --concurrency is for compare and size")
         self.simulator(None)  # refuses jobs that the fleet cannot serve
 
     def time_unit(self) -> np.float32:
         """A typical job's seconds on a typical machine."""
-        source, arrays = self.source, fleet_arrays(self.fleet, self.source.types)
+        source, arrays = self.source, fleet_arrays(self.fleet, self.source)
         length = source.mean_length
         if source.input_tokens is not None and source.output_tokens is not None:
             length = seconds_alone(arrays, np.mean(source.input_tokens), np.mean(source.output_tokens)).item()

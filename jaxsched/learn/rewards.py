@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.outcome import COMPLETED, Ended
 from jaxsched.dispatch.engine.tables import get
+from jaxsched.dispatch.model.llm.step import Step
 from jaxsched.errors import InputError
 
 
@@ -69,10 +70,11 @@ def placed_job(fleet: FleetArrays, ended: Ended) -> PlacedJob:
 
 def seconds_alone(fleet: FleetArrays, input_tokens: Any, output_tokens: Any) -> Any:
     """About how long a request takes with a replica to itself, at speed 1 and with the fleet's mean step."""
-    coefficients = fleet.llm.base, fleet.llm.prefill_token, fleet.llm.sequence, fleet.llm.kv_token
-    base, prefill, sequence, kv = ((seconds * fleet.speed).sum() / fleet.size for seconds in coefficients)
-    decode_step = base + sequence + kv * (input_tokens + output_tokens / 2)
-    return base + prefill * input_tokens + (output_tokens - 1) * decode_step
+    steps = fleet.llm.servers.step
+    step = Step(*((seconds * fleet.speed).sum() / fleet.size for seconds in steps))
+    step, inputs = step._replace(expert_share=steps.expert_share[0]), input_tokens * np.float32(1)
+    decode_step = step.seconds(0, 1, inputs + output_tokens / 2)
+    return step.seconds(inputs, 0, 0, inputs**2 / 2) + (output_tokens - 1) * decode_step
 
 
 def _sample_jobs(llm: bool) -> PlacedJob:

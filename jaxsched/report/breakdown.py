@@ -1,6 +1,7 @@
 """One stream, job by job: its records, and its results by job type and over time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,10 @@ def break_down(kind: str, streams: Sequence[Trace], totals: Totals, fleet: Fleet
 
     def served(stream: int) -> Served:
         own = jax.tree.map(lambda field: field[:, stream], (totals.outcomes, totals.details or {}))
-        return Served(streams[stream], *own)
+        arrival = own[1].get("arrival")  # in a closed loop, only the run can tell
+        return Served(
+            streams[stream] if arrival is None else replace(streams[stream], arrival=arrival.astype(float)), *own
+        )
 
     if kind == "by_type":
         return served(0).by_type()

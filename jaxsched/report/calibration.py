@@ -47,18 +47,18 @@ def error_rows(check: Check) -> list[Row]:
 @dataclass(frozen=True, eq=False, repr=False)
 class CalibrationData:
     fleet: Fleet  # the one given, with the fitted `step`
-    step: dict[str, float]  # seconds
+    step: dict[str, float]  # seconds; after a summary, only the `speed`
     undetermined: tuple[str, ...]  # the coefficients that the log does not tell from the others
     rows: list[Row]
     notes: list[str]
     warnings: list[str]
-    _check: Check
+    _check: Check | None
 
 
 def error_grid(calibration: CalibrationData) -> Grid:
     rows = calibration.rows
     return Grid(
-        "Error on requests that were not fitted",
+        "Error on requests that were not fitted" if calibration._check else "The scaled model beside the benchmark",
         [
             Column("figure", [row["figure"].replace("_", " ") for row in rows], is_text=True),
             Column("requests", [f"{row['requests']:,}" for row in rows]),
@@ -70,14 +70,14 @@ def error_grid(calibration: CalibrationData) -> Grid:
 
 def calibration_text(calibration: CalibrationData) -> str:
     step = ", ".join(f"{name} = {seconds:.4g}" for name, seconds in calibration.step.items())
-    return printable("\n\n".join([f"step = {{ {step} }}", str(error_grid(calibration)), "\n".join(calibration.notes)]))
+    keys = f"step = {{ {step} }}" if calibration._check else step
+    return printable("\n\n".join([keys, str(error_grid(calibration)), "\n".join(calibration.notes)]))
 
 
-def calibration_picture(calibration: CalibrationData) -> "Figure":
+def calibration_picture(check: Check) -> "Figure":
     """A row for each time: along the log on the left, and predicted against measured on the right."""
     from jaxsched.report.axes import COLOURS, GREY, new_figure, with_legend  # it imports matplotlib, which is slow
 
-    check = calibration._check
     picture, panels = new_figure(len(check.measured), 2, 0.4 + 2.6 * len(check.measured), width_ratios=(3, 2))
     for (name, measured), along, against in zip(check.measured.items(), panels[::2], panels[1::2], strict=True):
         predicted, timed = check.predicted[name], np.flatnonzero(np.isfinite(measured))

@@ -27,6 +27,11 @@ def _group_words(group: Mapping[str, Any], with_speed: bool) -> str:
     discipline, slots = group.get("discipline", "fifo"), group["slots"]
     if discipline == "llm":
         model = group["step"] if isinstance(group.get("step"), str) else "a language model"
+        if given := group.get("model"):
+            gpu = group["gpu"] if isinstance(group["gpu"], str) else "GPU"
+            model = given if isinstance(given, str) else given.get("name", "a language model")
+            model += f" on {group.get('tensor_parallel', 1) * group.get('data_parallel', 1)} x {gpu}"
+        model += {"prefill": ", for prompts only,", "decode": ", for outputs only,"}.get(group.get("role", ""), "")
         cache = f" with a cache of {group['kv_tokens']:,} tokens" if "kv_tokens" in group else ""
         text += f" serving {model} in batches of up to {counted(slots, 'request')}{cache}"
     elif discipline == "shared":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxsched.errors import printable
 from jaxsched.report.results import Row
-from jaxsched.report.summary import RESOURCES
+from jaxsched.report.summary import RESOURCES, TOKEN_RATES
 from jaxsched.report.words import decimals, time_unit
 
 HEADINGS = {  # in a terminal, and on a page
@@ -22,6 +22,8 @@ HEADINGS = {  # in a terminal, and on a page
     "mean_tpot": ("mean tpot (s)", "Each later token, on average"),
     "p99_tpot": ("p99 tpot (s)", "Each later token, 99% within"),
     "cache_hit_rate": ("cache hits", "Prompt tokens found cached"),
+    "output_tokens_per_second": ("tokens/s", "Output tokens a second"),
+    "cost_per_million_tokens": ("cost/Mtok", "Cost of a million output tokens"),
     "machine_hours": ("machine-hours", "Machine-hours"),
     "cost": ("cost", "Cost"),
     "energy_kwh": ("energy (kWh)", "Energy (kWh)"),
@@ -67,7 +69,7 @@ def figure(
     sign = "" if change_of is None else "+"
     if name in SHARES:
         unit, scale, places = ("", 1.0, 4) if unit_of is None else (" points" if sign else "%", 0.01, 2)
-    elif name in RESOURCES:
+    elif name in (*RESOURCES, *TOKEN_RATES):
         unit, scale, places = "", 1.0, decimals(value, 4 if unit_of is None else 3)
     else:
         unit, scale = ("", 1.0) if unit_of is None else time_unit(unit_of)

@@ -15,6 +15,7 @@ QUANTILES = {"p50_response": 0.5, "p95_response": 0.95, "p99_response": 0.99}
 METRICS = ("success_rate", "mean_response", *QUANTILES, "utilization")
 RESOURCES = ("machine_hours", "cost", "energy_kwh")  # the last only where the fleet has watts
 TOKEN_METRICS = ("mean_ttft", "p99_ttft", "mean_tpot", "p99_tpot")  # only on an llm fleet
+TOKEN_RATES = ("output_tokens_per_second", "cost_per_million_tokens")  # likewise; both are of output tokens
 CACHE_FIGURES = ("cache_hit_rate", "preemptions", "too_large")  # likewise
 COUNTS = ("completed", *CAUSES, "retries")
 HOUR, KILOWATT_HOUR = 3600.0, 3.6e6  # in seconds and joules
@@ -70,6 +71,8 @@ def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
     if fleet.is_llm:
         samples |= {"mean_ttft": _mean(sums["ttft"], completed), "mean_tpot": _mean(sums["tpot"], sums["tpot_jobs"])}
         samples |= {"too_large": sums["too_large"], "preemptions": sums["preemptions"]}
+        samples["output_tokens_per_second"] = _mean(sums["output_tokens"], sums["duration"] + sums["drain"])
+        samples["cost_per_million_tokens"] = 1e6 * _mean(sums["cost"], sums["output_tokens"])
         samples["cache_hit_rate"] = _mean(sums["cached_tokens"], sums["prompt_tokens"])
         quantiles |= {"p99_ttft": (0.99, "ttft"), "p99_tpot": (0.99, "tpot")}
     values = {name: _mean_of_defined(sample) for name, sample in samples.items()}

@@ -18,7 +18,7 @@ from jaxsched.report.grids import (
     typical_time,
 )
 from jaxsched.report.results import ComparisonData, Row, SweepData, has_intervals
-from jaxsched.report.summary import METRICS, TOKEN_METRICS, best_first
+from jaxsched.report.summary import METRICS, TOKEN_METRICS, TOKEN_RATES, best_first
 from jaxsched.report.words import listed, machines_words, percent
 
 
@@ -69,7 +69,12 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
     main[2:2] = _bound(rows, for_page)
     grids = [Grid(title, main)]
     if "mean_ttft" in leader:
-        names = [*TOKEN_METRICS, *["cache_hit_rate"] * any(row["cache_hit_rate"] > 0 for row in rows)]
+        priced = "cost" in resource_names(fleet)
+        names = [
+            *TOKEN_METRICS,
+            *TOKEN_RATES[: 1 + priced],
+            *["cache_hit_rate"] * any(row["cache_hit_rate"] > 0 for row in rows),
+        ]
         grids.append(Grid("How fast tokens come", [policies, *figure_columns(rows, names, for_page)]))
     if "autoscale" in fleet or "energy_kwh" in leader or len(losses) > 2:
         title = f"{'Lost jobs and use' if losses else 'Use'} of machines" + ", in an average run" * (

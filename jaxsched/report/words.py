@@ -124,9 +124,15 @@ def workload_words(settings: Mapping[str, Any]) -> str:
             size = f"having {workload['input_tokens']:,g} input and {workload['output_tokens']:,g} output tokens"
         else:
             size = f"taking {duration(workload['mean_length'])}"
+        clients = workload.get("concurrency")
+        pace = (
+            f"sent in turn by {counted(clients, 'client')}"
+            if clients
+            else f"arriving at {workload['rate']:,.6g} a second"
+        )
         text = (
             f"{counted(settings['streams'], 'simulated run')} of {counted(workload['jobs'], 'generated job')}, "
-            f"arriving at {workload['rate']:,.6g} a second and {size} on average."
+            f"{pace} and {size} on average."
         )
     return text + (f" The deadline is {duration(workload['deadline'])}." if workload.get("deadline") else "")
 

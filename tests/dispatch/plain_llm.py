@@ -1,5 +1,6 @@
 """The `llm` discipline of docs/llm.md, a step and a token at a time, in float64. It shares no code with the product."""
 
+import heapq
 import math
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ class Request:
     output_tokens: int
     shared: list = field(default_factory=list)  # a name for each of the first tokens, the same in prompts that agree
     machine: int = -1
+    ready: float = math.nan  # when its replica's scheduler can first see it
+    first_start: bool = True  # whether it has yet to run on its replica
+    cancelled: bool = False
     rejected: bool = False
     admitted: float = math.nan
     first_token: float = math.nan
@@ -38,16 +42,22 @@ def shared_names(hash_ids, input_tokens, block_tokens):
 
 
 class Replica:
-    def __init__(self, slots, batch_tokens, kv_tokens, step, speed=1.0):
+    def __init__(self, slots, batch_tokens, kv_tokens, step, speed=1.0, ahead=True, role="both", request_tokens=0):
         self.slots, self.batch_tokens, self.kv_tokens = slots, batch_tokens, kv_tokens or math.inf
-        self.step, self.speed = step, speed
+        self.step, self.speed, self.ahead, self.role = Counter(step), speed, ahead, role
+        self.request_tokens = request_tokens
         self.waiting, self.running = deque(), []
         self.holders = Counter()  # for each token in use, how many running requests hold it
         self.free = OrderedDict()  # cached tokens that no one holds, the least recently used first
         self.now, self.step_starts, self.step_ends, self.batch, self.budget = 0.0, None, None, [], 0
+        self.scheduled = 0.0  # when the step under way was put together
+
+    @property
+    def used(self):
+        return len(self.holders) + self.request_tokens * len(self.running)
 
     def name(self, request, token):
-        return request.shared[token] if token < len(request.shared) else (request, request.preemptions, token)
+        return request.shared[token] if token < len(request.shared) else (request, token)
 
     def hold(self, request, tokens):
         for token in range(request.computed, request.computed + tokens):
@@ -55,7 +65,9 @@ class Replica:
             self.free.pop(name, None)
             self.holders[name] += 1
         request.computed += tokens
-        while len(self.holders) + len(self.free) > self.kv_tokens:
+
+    def evict(self):
+        while self.used + len(self.free) > self.kv_tokens:
             self.free.popitem(last=False)
 
     def release(self, request):
@@ -69,8 +81,8 @@ class Replica:
         request.computed, request.decoding = 0, False
 
     def cached(self, request):
-        found = (name in self.holders or name in self.free for name in request.shared)
-        return [*found, False].index(False)
+        names = (self.name(request, token) for token in range(request.known - 1))
+        return [*(name in self.holders or name in self.free for name in names), False].index(False)
 
     def has(self, request):
         """How much of its prompt is here, or is being computed."""
@@ -82,13 +94,18 @@ class Replica:
         running = sum(r.known - r.computed + tokens for r, tokens in self.batch if not r.decoding and r in self.running)
         return running + sum(request.known for request in self.waiting)
 
+    def fits(self, request):
+        outputs = 1 if self.role == "prefill" else request.output_tokens
+        return request.input_tokens + outputs + self.request_tokens <= self.kv_tokens
+
     def start_step(self):
         """Fill `batch` with the requests of the next step, and the tokens that each computes in it."""
+        self.scheduled = self.step_starts if self.ahead and self.running else self.now
         self.batch, self.budget, self.step_starts = [], self.batch_tokens, self.now
         while len(self.batch) < len(self.running):
             request = self.running[len(self.batch)]
             tokens = min(request.known - request.computed, self.budget)
-            if len(self.holders) + tokens > self.kv_tokens:
+            if self.used + tokens > self.kv_tokens:
                 last = self.running[-1]
                 self.release(last)
                 last.preemptions += 1
@@ -100,63 +117,123 @@ class Replica:
         self.admit()
 
     def admit(self):
+        self.evict()
         while self.waiting and self.budget and len(self.running) < self.slots:
             request = self.waiting[0]
             held = sum(name in self.holders for name in request.shared)
-            if len(self.holders) + request.known - held > self.kv_tokens:
+            if request.first_start and request.ready > self.scheduled:
                 break
-            self.running.append(self.waiting.popleft())
-            cached = self.cached(request)
-            if math.isnan(request.admitted):
-                request.admitted, request.cached = self.now, cached
-            tokens = min(request.known - cached, self.budget)
+            if self.used + request.known - held + self.request_tokens > self.kv_tokens:
+                break
+            cached, sent = self.cached(request), request.first_start and self.role == "decode"
+            if request.first_start:
+                request.admitted, request.first_start = self.now, False
+                request.cached += 0 if sent else cached
+            self.waiting.popleft()
             self.hold(request, cached)
+            self.running.append(request)
+            self.hold(request, request.known - 1 - cached if sent else 0)
+            tokens = min(request.known - request.computed, self.budget)
             self.hold(request, tokens)
             self.batch.append((request, tokens))
             self.budget -= tokens
-        prefill = sum(tokens for request, tokens in self.batch if not request.decoding)
-        decoding = [request.known for request, _ in self.batch if request.decoding]
-        step = self.step
-        seconds = step["base"] + step["prefill_token"] * prefill
-        seconds += step["sequence"] * len(decoding) + step["kv_token"] * sum(decoding)
-        self.step_ends = self.now + seconds / self.speed
+            self.evict()
+        self.step_ends = self.now + self.seconds() / self.speed if self.batch else None
 
-    def end_step(self):
-        self.now, self.step_ends = self.step_ends, None
+    def seconds(self):
+        step = self.step
+        prefills = [(r.computed - tokens, tokens) for r, tokens in self.batch if not r.decoding]
+        decoding = [request.known for request, _ in self.batch if request.decoding]
+        untouched = (1 - step["expert_share"]) ** sum(tokens for _, tokens in self.batch)
+        seconds = step["base"] + step["experts"] * (1 - untouched) + step["prefill_step"] * bool(prefills)
+        seconds += sum(step["prefill_token"] + step["attention"] * (a + i + 0.5) for a, n in prefills for i in range(n))
+        return seconds + step["sequence"] * len(decoding) + step["kv_token"] * sum(decoding)
+
+    @property
+    def due(self):
+        if self.step_ends is not None:
+            return self.step_ends
+        return self.waiting[0].ready if self.waiting else math.inf
+
+    def next_event(self):
+        """End the step under way, if there is one, and start the next. Returns the requests that have left."""
+        self.now, left = self.due, []
         for request, _ in self.batch:
-            if request.computed == request.known:
+            if request.computed == request.known and self.role == "prefill":
+                left.append(request)
+            elif request.computed == request.known:
                 request.generated, request.decoding = request.generated + 1, True
                 if request.generated == 1:
                     request.first_token = self.now
-                if request.generated == request.output_tokens:
+                if request.generated == request.output_tokens and not request.cancelled:
                     request.end = self.now
-                    self.release(request)
+                    left.append(request)
+        for request in [*sorted((r for r in self.running if r.cancelled), key=lambda r: r.arrival), *left]:
+            self.release(request)
+        self.start_step()
+        return left
 
-    def run_until(self, moment):
-        while self.step_ends is not None and self.step_ends <= moment:
-            self.end_step()
-            if self.running or self.waiting:
-                self.start_step()
-        self.now = moment
-
-    def add(self, request):
-        request.rejected = request.input_tokens + request.output_tokens > self.kv_tokens
+    def add(self, request, now):
+        self.now, request.rejected, request.first_start = now, not self.fits(request), True
         if request.rejected:
             return
+        request.ready = now + (self.step["overhead"] + self.step["overhead_token"] * request.input_tokens) / self.speed
         self.waiting.append(request)
         if self.step_ends is None:
             self.start_step()
-        elif self.step_starts == self.now:
+        elif self.step_starts == now:
             self.admit()
 
+    def cancel(self, request, now):
+        """A running request stays until the end of the step."""
+        self.now, request.cancelled = now, True
+        if request in self.waiting:
+            self.waiting.remove(request)
+            if self.step_ends is None:
+                self.start_step()
 
-def serve(requests, replicas, route):
-    """Fill in the fate of each of the `requests`. `route(index, request, replicas)` gives its replica's number."""
-    for index, request in enumerate(requests):
-        for replica in replicas:
-            replica.run_until(request.arrival)
-        request.machine = route(index, request, replicas)
-        replicas[request.machine].add(request)
-    for replica in replicas:
-        replica.run_until(math.inf)
-    return requests
+
+def usable(request, replicas, numbers):
+    """Those of the `numbers` whose replica can hold the request, or all of them if none can."""
+    return [number for number in numbers if replicas[number].fits(request)] or numbers
+
+
+def serve(requests, replicas, route, clients=None, patience=None):
+    """Fill in the fate of each of the `requests`. `route(request, numbers)` picks one of the replicas' `numbers`.
+
+    With a number of `clients`, a request arrives when an earlier one ends. It is cancelled after `patience` seconds.
+    """
+    first = [number for number, replica in enumerate(replicas) if replica.role != "decode"]
+    second = [number for number, replica in enumerate(replicas) if replica.role == "decode"]
+    coming, timeouts, idle, now = deque(requests), [], clients, 0.0
+
+    def send(request, number):
+        request.machine = number
+        replicas[number].add(request, now)
+        return request.rejected
+
+    def load(number):
+        return (len(replicas[number].waiting) + len(replicas[number].running)) / replicas[number].slots
+
+    while True:
+        replica = min(replicas, key=lambda replica: replica.due)
+        arrival = math.inf if not coming or idle == 0 else now if clients else coming[0].arrival
+        timeout = timeouts[0][0] if timeouts else math.inf
+        if (now := min(replica.due, timeout, arrival)) == math.inf:
+            return requests
+        if now == replica.due:
+            left = replica.next_event()
+            if replica.role == "prefill":
+                left = [one for one in left if send(one, min(usable(one, replicas, second), key=load))]
+            ended = len(left)
+        elif now == timeout:
+            request = heapq.heappop(timeouts)[2]
+            if ended := math.isnan(request.end) and not request.rejected:
+                replicas[request.machine].cancel(request, now)
+        else:
+            request = coming.popleft()
+            request.arrival = now
+            ended = send(request, route(request, usable(request, replicas, first))) - 1
+            if patience:
+                heapq.heappush(timeouts, (now + patience, len(requests) - len(coming), request))
+        idle = idle + ended if clients else None

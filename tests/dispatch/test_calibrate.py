@@ -21,7 +21,7 @@ from jaxsched.dispatch.analysis.step_fit import USUAL, fit_step, relative_errors
 from tests.dispatch.plain_llm import Replica, Request, serve
 
 # Tokens are few and dear, so that the plain loop is quick.
-STEP = {"base": 0.02, "prefill_token": 1e-3, "sequence": 1.5e-3, "kv_token": 4e-5}
+STEP = {"base": 0.02, "prefill_token": 1e-3, "sequence": 1.5e-3, "kv_token": 4e-5, "overhead": 0.015}
 SERVER = '[[group]]\ncount = 1\ndiscipline = "llm"\nslots = 16\nbatch_tokens = 64\n'
 FLEET = js.Fleet([js.Group(1, discipline="llm", slots=16, batch_tokens=64)])
 VLLM_NAMES = {
@@ -64,11 +64,11 @@ def fitted(log, fleet=FLEET):
 @given(seed=st.integers(0, 10**6), guess=st.sampled_from([0.2, 1, 5]))
 def test_the_search_finds_the_coefficients_of_linear_times_despite_outliers(seed, guess):
     rng = np.random.default_rng(seed)
-    truth = USUAL * 10 ** rng.uniform(-3, 0) * rng.uniform(0.3, 3, 4)
-    counts = rng.exponential(1 / USUAL, (200, 4))
+    truth = USUAL * 10 ** rng.uniform(-3, 0) * rng.uniform(0.3, 3, 5)
+    counts = rng.exponential(1 / USUAL, (200, 5))
     measured = counts @ truth * np.where(np.arange(200) < 10, 5, 1)
     fit = fit_step(lambda step: relative_errors(counts @ step, measured), 2 * truth[0] * guess, lambda: None)
-    np.testing.assert_allclose(fit.step, truth, rtol=0.01)
+    np.testing.assert_allclose([*fit.step.values()], truth, rtol=0.01)
     assert fit.undetermined == ()
 
 

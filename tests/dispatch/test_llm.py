@@ -11,30 +11,31 @@ import pytest
 import jaxsched as js
 from jaxsched.api.policies import load_policies
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.engines.engine import REJECTED
-from jaxsched.dispatch.model.llm_step import Step
+from jaxsched.dispatch.engine.outcome import COMPLETED, FAILED, REJECTED
+from jaxsched.dispatch.model.llm.step import Step
 from jaxsched.dispatch.simulate import simulate
-from jaxsched.dispatch.workloads.prefixes import NO_PATH, Prefixes, Sharing
+from jaxsched.dispatch.workloads.prefixes import Prefixes, PrefixTree
 from tests.dispatch import plain_llm
 
 # Sums of these are exact in float32, so that many events tie, and a tie falls the same way in both simulators.
 EXACT = {"base": 1 / 4, "prefill_token": 1 / 32, "sequence": 1 / 16, "kv_token": 1 / 512}
+MORE_EXACT = EXACT | {"prefill_step": 1 / 8, "attention": 1 / 256, "overhead": 1 / 4, "overhead_token": 1 / 64}
 INEXACT = {"base": 0.21, "prefill_token": 0.033, "sequence": 0.07, "kv_token": 0.0017}
-SLOTS, BLOCK, LEVELS = 8, 4, 6
+MORE_INEXACT = INEXACT | {"attention": 0.003, "experts": 0.4, "expert_share": 0.13, "overhead": 0.37}
+SLOTS, BLOCK, NODES = 8, 4, 128
 
 
 def replicas(count=1, slots=SLOTS, step=EXACT, **keys):
     return js.Group(count, slots=slots, discipline="llm", step=step, **keys)
 
 
-def run(trace, groups, router="least-request", **keys):
-    """All runs are padded to the same sizes, so that they share compiled code."""
-    if trace.prefixes is not None:
-        more = (0, 0), (0, LEVELS - trace.sharing.levels)
-        paths, ends = np.pad(trace.prefixes.paths, more, constant_values=NO_PATH), np.pad(trace.prefixes.ends, more)
-        trace = replace(trace, prefixes=Prefixes(paths, ends, trace.sharing._replace(levels=LEVELS)))
-    fleet = js.Fleet([*groups, replicas(0)], **keys)
-    return simulate(load_policies(router), trace, fleet, RunConfig(recorded=1, width=3))[0]
+def run(source, groups, router="prefix-affinity", **keys):
+    """Traces and fleets are padded to the same sizes, so that runs share compiled code."""
+    if isinstance(source, js.Trace):
+        prefixes = source.prefixes or Prefixes(np.zeros(source.jobs, np.int32), PrefixTree.of())
+        tree = PrefixTree(*(np.pad(column, (0, max(NODES - len(column), 0))) for column in prefixes.tree))
+        source = replace(source, prefixes=replace(prefixes, tree=tree))
+    return simulate(load_policies(router), source, js.Fleet(groups, **keys), RunConfig(recorded=1, width=4))[0]
 
 
 def times(totals):
@@ -42,101 +43,135 @@ def times(totals):
     return np.stack([totals.outcomes.wait, totals.details["ttft"], totals.outcomes.response], axis=-1)[:, 0]
 
 
-def plain_router(name):
-    def route(index, request, servers):
-        unfinished = [len(server.waiting) + len(server.running) for server in servers]
-        slots = sum(server.slots for server in servers)
+def plain_replicas(groups):
+    keys = ((g.slots, g.server.batch_tokens, g.kv_tokens, g.step, g.speed, g.async_scheduling, g.role) for g in groups)
+    extras = (group.server.request_tokens for group in groups)
+    return [plain_llm.Replica(*some, extra) for some, extra in zip(keys, extras, strict=True)]
 
+
+def plain_router(name, servers):
+    def route(request, numbers):
         def cost(number):
-            server, busy = servers[number], unfinished[number] / servers[number].slots
-            if name == "least-kv":
-                return len(server.holders) / server.kv_tokens, busy
-            if name == "least-prefill":
-                return server.to_prefill() - server.has(request), busy
-            if name == "prefix-affinity":
-                overloaded = unfinished[number] > 1.25 * sum(unfinished) * server.slots / slots + 4
-                return overloaded, -server.has(request), busy
-            return busy
+            server = servers[number]
+            unfinished, uncached = len(server.waiting) + len(server.running), request.input_tokens - server.has(request)
+            costs = {
+                "least-kv": server.used / server.kv_tokens,
+                "least-prefill": server.to_prefill() + uncached,
+                "prefix-affinity": (server.to_prefill() + uncached + (uncached + 256) * unfinished) / server.speed,
+            }
+            return costs[name], unfinished / server.slots, -server.speed, -server.kv_tokens
 
-        return min(range(len(servers)), key=cost)
+        return min(numbers, key=cost)
 
     return route
 
 
-def assert_equal_to_the_plain_loop(seed, router, caching, step=EXACT):
-    """Returns the run's sums."""
+def random_case(seed, step, roles=None):
     rng, count = np.random.default_rng(seed), 90
     gaps = rng.integers(rng.choice([4, 20, 100]), size=count) * (rng.random(count) > 0.2) / 8
-    arrival = np.cumsum(gaps * (1 if step is EXACT else rng.random(count)))
-    hashes = [rng.choice(3, rng.integers(8) * caching, p=[0.6, 0.3, 0.1]).tolist() for _ in range(count)]
-    inputs = [BLOCK * len(some) + int(rng.integers(1, 20 if caching else 50)) for some in hashes]
-    outputs = rng.integers(1, 40, count).tolist()
+    arrival = np.cumsum(gaps * (1 if step["base"] == EXACT["base"] else rng.random(count)))
+    hashes = [rng.choice(3, rng.integers(8) * (seed % 4 > 0), p=[0.6, 0.3, 0.1]).tolist() for _ in range(count)]
+    inputs = [BLOCK * len(some) + int(rng.integers(1, 20 if seed % 4 else 50)) for some in hashes]
     groups = [
         replicas(
             slots=int(rng.choice([1, 2, 4, 8, 8])),
             step=step,
             batch_tokens=int(rng.choice([3, 8, 16, 64])),
-            kv_tokens=int(rng.choice([64, 90, 120, 200, 240])),
+            kv_tokens=int(rng.choice([50, 64, 90, 120, 200, 240])),
             speed=float(rng.choice([1, 2])),
+            async_scheduling=bool(rng.integers(3)),
+            role=role,
         )
-        for _ in range(rng.integers(1, 4))
+        for role in roles or ["both"] * rng.integers(1, 4)
     ]
-    trace = js.Trace.of_tokens(arrival, inputs, outputs, hash_ids=hashes, block_tokens=BLOCK)
-    if caching:  # a bound on the segments that gives every case one size of cache
-        trace = replace(trace, prefixes=replace(trace.prefixes, sharing=Sharing(trace.sharing.levels, 1, 64)))
-    ours = run(trace, groups, router)
+    for group in groups:  # only a model sets this, and no model is as small as these
+        vars(group)["server"] = group.server._replace(request_tokens=int(rng.choice([0, 0, 3])))
+    trace = js.Trace.of_tokens(arrival, inputs, rng.integers(1, 40, count), hash_ids=hashes, block_tokens=BLOCK)
+    columns = (
+        trace.arrival.tolist(),
+        inputs,
+        trace.output_tokens.tolist(),
+        plain_llm.shared_names(hashes, inputs, BLOCK),
+    )
+    return trace, groups, list(map(plain_llm.Request, *columns))
 
-    shared = plain_llm.shared_names(hashes, inputs, BLOCK)
-    requests = list(map(plain_llm.Request, trace.arrival.tolist(), inputs, outputs, shared))
-    servers = [plain_llm.Replica(g.slots, g.batch_tokens, g.kv_tokens, g.step, g.speed) for g in groups]
-    plain_llm.serve(requests, servers, plain_router(router))
-    served = np.array([not request.rejected for request in requests])
-    expected = np.array([(r.admitted, r.first_token, r.end) for r in requests]) - trace.arrival[:, None]
-    tpot = [(r.end - r.first_token) / (r.output_tokens - 1) if r.output_tokens > 1 else np.nan for r in requests]
-    tpot, tolerance = np.array(tpot), 0 if step is EXACT else 1e-4
+
+def assert_equal(ours, requests, exact=True):
+    """Returns the run's sums."""
+    served, tolerance = np.array([np.isfinite(request.end) for request in requests]), 0 if exact else 1e-4
+    expected = np.array([np.array([r.admitted, r.first_token, r.end]) - r.arrival for r in requests])
+    tpot = np.array([(r.end - r.first_token) / (r.output_tokens - 1 or np.nan) for r in requests])
 
     assert ours.outcomes.machine[:, 0].tolist() == [request.machine for request in requests]
-    np.testing.assert_array_equal(ours.outcomes.status[:, 0] == REJECTED, ~served)
+    assert (ours.outcomes.status[:, 0] == REJECTED).tolist() == [request.rejected for request in requests]
+    np.testing.assert_array_equal(ours.outcomes.status[:, 0] == COMPLETED, served)
     np.testing.assert_allclose(times(ours)[served], expected[served], rtol=tolerance, atol=tolerance)
     np.testing.assert_allclose(ours.details["tpot"][tpot > 0, 0], tpot[tpot > 0], rtol=1e-5)
-    assert ours.sums["tpot"] / ours.sums["tpot_jobs"] == pytest.approx(np.nanmean(tpot), rel=1e-5)
-    assert ours.sums["too_large"] == (~served).sum()
+    assert ours.sums["tpot"] == pytest.approx(np.nansum(tpot), rel=1e-5)
+    assert ours.sums["output_tokens"] == sum(request.output_tokens for request in np.array(requests)[served])
+    assert ours.sums["too_large"] == sum(request.rejected for request in requests)
     assert ours.sums["preemptions"] == sum(request.preemptions for request in requests)
     assert ours.sums["cached_tokens"] == sum(request.cached for request in requests)
     return ours.sums
 
 
+def assert_equal_to_the_plain_loop(seed, router="prefix-affinity", step=EXACT, roles=None, patience=None):
+    trace, groups, requests = random_case(seed, step, roles)
+    ours = run(trace, groups, router, client=patience and js.Client(timeout=patience, cancels=True))
+    plain_llm.serve(requests, servers := plain_replicas(groups), plain_router(router, servers), patience=patience)
+    return assert_equal(ours, requests, step["base"] == EXACT["base"])
+
+
+def total(runs, name):
+    return sum(sums[name].item() for sums in runs)
+
+
 @pytest.mark.parametrize(
-    ("router", "caching"),
+    "router",
     [
-        ("least-request", False),
-        pytest.param("prefix-affinity", True, marks=pytest.mark.short),
-        pytest.param("least-prefill", True, marks=pytest.mark.slow),
-        pytest.param("least-kv", True, marks=pytest.mark.slow),
+        pytest.param("prefix-affinity", marks=pytest.mark.short),
+        pytest.param("least-prefill", marks=pytest.mark.slow),
+        pytest.param("least-kv", marks=pytest.mark.slow),
     ],
 )
-def test_each_request_fares_as_in_the_plain_loop(router, caching):
-    runs = [assert_equal_to_the_plain_loop(seed, router, caching) for seed in range(16)]
-    runs += [assert_equal_to_the_plain_loop(seed, router, caching, INEXACT) for seed in range(16, 20)]
-    preemptions, rejected, cached = (
-        sum(s[name] for s in runs) for name in ("preemptions", "too_large", "cached_tokens")
-    )
-    assert preemptions > 50
-    assert rejected > 5
-    assert (cached > 1000) == caching
+def test_each_request_fares_as_in_the_plain_loop(router):
+    steps = [EXACT] * 16 + [MORE_EXACT] * 16 + [INEXACT, MORE_INEXACT] * 4
+    runs = [assert_equal_to_the_plain_loop(seed, router, step) for seed, step in enumerate(steps)]
+    assert total(runs, "preemptions") > 300
+    assert total(runs, "too_large") > 50
+    assert total(runs, "cached_tokens") > 10_000
+
+
+def test_so_it_does_when_prefill_and_decoding_have_replicas_of_their_own():
+    pools = ["prefill", "decode"], ["decode", "prefill", "decode"], ["prefill", "prefill", "decode", "decode"]
+    runs = [assert_equal_to_the_plain_loop(seed, step=MORE_EXACT, roles=pools[seed % 3]) for seed in range(24)]
+    assert total(runs, "preemptions") > 100
+    assert total(runs, "too_large") > 20
 
 
 @pytest.mark.slow
-def test_so_it_does_in_the_accelerators_form(as_on_a_gpu):
-    with as_on_a_gpu():
-        for seed in range(3):
-            assert_equal_to_the_plain_loop(seed, "prefix-affinity", True)
+def test_so_it_does_when_clients_cancel():
+    """On one replica, because a router is shown the room of a cancelled request as free a step early."""
+    case = {"step": MORE_EXACT, "roles": ["both"], "patience": 20 + 2**-12}
+    runs = [assert_equal_to_the_plain_loop(seed, **case) for seed in range(32)]
+    assert 500 < total(runs, "timed_out") < 2400
+    assert total(runs, "preemptions") > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clients", [1, 5, 40])
+def test_so_it_does_in_a_closed_loop(clients):
+    workload = js.Workload(jobs=200, input_tokens=20, output_tokens=12, concurrency=clients)
+    trace, groups = replace(workload, concurrency=None).trace(), [replicas(batch_tokens=16, kv_tokens=120)] * 2
+    requests = list(map(plain_llm.Request, trace.arrival, trace.input_tokens.tolist(), trace.output_tokens.tolist()))
+    plain_llm.serve(requests, servers := plain_replicas(groups), plain_router("least-kv", servers), clients)
+    assert_equal(run(workload, groups, "least-kv"), requests)
 
 
 @pytest.mark.slow
 def test_so_it_does_in_64_bit_mode():
     with jax.enable_x64(True):
-        assert_equal_to_the_plain_loop(0, "prefix-affinity", True)
+        assert_equal_to_the_plain_loop(1)
 
 
 @pytest.mark.slow
@@ -150,9 +185,7 @@ def test_so_it_does_on_mooncakes_conversations_with_their_blocks_shrunk(shared):
 
     names = plain_llm.shared_names(hashes, inputs, BLOCK)
     requests = list(map(plain_llm.Request, trace.arrival.tolist(), inputs, outputs, names))
-    plain_llm.serve(
-        requests, [plain_llm.Replica(SLOTS, 64, 1600, EXACT) for _ in range(3)], plain_router("prefix-affinity")
-    )
+    plain_llm.serve(requests, servers := plain_replicas([group] * 3), plain_router("prefix-affinity", servers))
     assert times(ours)[:, 2].tolist() == [request.end - request.arrival for request in requests]
     assert ours.sums["cached_tokens"] == sum(request.cached for request in requests) > 10_000
 
@@ -171,11 +204,11 @@ def test_a_stream_in_a_wide_block_fares_as_it_does_alone():
 
 
 @pytest.mark.slow
-def test_a_cache_has_entries_for_all_the_prefixes_that_fit_it():
+def test_generated_prompts_find_their_prefixes_cached():
     tokens = {"input_tokens": 101, "output_tokens": 2, "prefixes": 40, "prefix_tokens": 100}
     trace = js.Workload(rate=0.25, jobs=400, deadline=None, **tokens).trace()
     ours = run(trace, [replicas(kv_tokens=1399, batch_tokens=64)])
-    names = [[(path, token) for token in range(100)] for path in trace.prefixes.paths[:, 0].tolist()]
+    names = [[(path, token) for token in range(100)] for path in trace.prefixes.nodes.tolist()]
     columns = trace.arrival, trace.input_tokens, trace.output_tokens
     requests = list(map(plain_llm.Request, *(column.tolist() for column in columns), names))
     plain_llm.serve(requests, [plain_llm.Replica(SLOTS, 64, 1399, EXACT)], lambda *_: 0)
@@ -198,12 +231,45 @@ def test_one_slot_and_one_token_make_an_md1_queue():
     assert waits.mean() == pytest.approx(load * service / (2 * (1 - load)), rel=0.08)
 
 
-@pytest.mark.parametrize("router", ["prefix-affinity", pytest.param("least-kv", marks=pytest.mark.slow)])
-def test_a_router_passes_over_a_replica_that_is_too_small_for_the_prompt(router):
-    trace = js.Trace.of_tokens([0, 100, 200, 300], [63, 64, 199, 200], [1] * 4)
-    totals = run(trace, [replicas(kv_tokens=64), replicas(kv_tokens=200)], router)
+@pytest.mark.parametrize("router", ["prefix-affinity", pytest.param("least-request", marks=pytest.mark.slow)])
+def test_no_request_goes_to_a_replica_that_cannot_hold_it_while_another_can(router):
+    trace = js.Trace.of_tokens([0, 100, 200, 300], [63, 60, 199, 200], [1, 5, 1, 1])
+    totals = run(trace, [replicas(kv_tokens=64, speed=2), replicas(kv_tokens=200)], router)
     assert totals.outcomes.machine[:3, 0].tolist() == [0, 1, 1]
     assert (totals.outcomes.status[:, 0] == REJECTED).tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("faster", [{"speed": 4}, {"step": EXACT | {"base": 1 / 16}}])
+def test_the_order_of_the_groups_does_not_matter(faster):
+    trace, groups = js.Trace.of_tokens(np.arange(8) * 50, [20] * 8, [20] * 8), [replicas(2), replicas(2, **faster)]
+    slow_first, fast_first = run(trace, groups), run(trace, groups[::-1])
+    np.testing.assert_array_equal(times(slow_first), times(fast_first))
+    assert set(fast_first.outcomes.machine[:, 0]) == {0}
+
+
+def test_prefix_affinity_waits_for_a_cached_prefix_only_if_that_saves_time():
+    """Requests come faster than one replica can prefill their own tokens."""
+
+    def replicas_used(shared):
+        hashes = [[0] * shared + [number + 1] * (10 - shared) for number in range(12)]
+        trace = js.Trace.of_tokens(
+            np.r_[0, 100 + np.arange(11)], [1001] * 12, [1] * 12, hash_ids=hashes, block_tokens=100
+        )
+        return len(set(run(trace, [replicas(4, step=EXACT | {"prefill_token": 0.01})]).outcomes.machine[:, 0]))
+
+    assert (replicas_used(shared=1), replicas_used(shared=10)) == (4, 1)
+
+
+def test_a_request_that_arrives_during_a_step_misses_the_next_one_too():
+    trace, step = js.Trace.of_tokens([0, 10.5], [1, 1], [100, 1]), dict.fromkeys(EXACT, 0) | {"base": 1}
+    waits = [times(run(trace, [replicas(step=step, async_scheduling=ahead)]))[1, 0] for ahead in (True, False)]
+    assert waits == [1.5, 0.5]
+
+
+def test_a_split_fleet_with_an_empty_pool_serves_nothing():
+    for counts in (1, 0), (0, 1):
+        groups = [replicas(count, role=role) for count, role in zip(counts, ("prefill", "decode"), strict=True)]
+        assert run(js.Trace.of_tokens([0, 1], [5, 5], [5, 5]), groups).outcomes.status[:, 0].tolist() == [FAILED] * 2
 
 
 def test_a_router_cannot_tell_how_long_a_running_request_will_answer():
@@ -213,7 +279,7 @@ def test_a_router_cannot_tell_how_long_a_running_request_will_answer():
 
     policy, arrival = load_policies(everything)[0], np.arange(12) * 0.75
     short, long = (js.Trace.of_tokens(arrival, np.arange(5, 17), [output] * 12) for output in (50, 500))
-    first, second = (run(trace, [replicas(3)], policy).outcomes.machine[:, 0].tolist() for trace in (short, long))
+    first, second = (run(trace, [replicas(4)], policy).outcomes.machine[:, 0].tolist() for trace in (short, long))
     assert first == second
     assert len(set(first)) > 1
 
@@ -228,7 +294,7 @@ def test_an_outage_loses_the_cache_and_a_cancelled_request_frees_its_room():
     trace = js.Trace.of_tokens([0, 3], [8, 8], [1000, 1])
     totals = run(trace, [replicas(slots=1)], client=js.Client(timeout=4, cancels=True))
     ends = 1 / 2 + np.cumsum([1 / 4 + 1 / 16 + known / 512 for known in range(9, 40)])
-    assert times(totals)[1, 0] == ends[ends >= 4][0] - 3
+    assert times(totals)[1, 0] == ends[ends > 4][0] - 3
 
 
 @pytest.mark.parametrize(

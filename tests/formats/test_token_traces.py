@@ -80,10 +80,11 @@ def test_mooncakes_timestamps_are_milliseconds(read, last):
     assert read(text, "trace.csv", MOONCAKE, time_unit="s").arrival.tolist() == [0, 1500]
 
 
-def test_a_file_that_only_resembles_mooncakes_is_in_seconds_with_a_warning(read):
-    with pytest.warns(js.InputWarning, match="--time-unit"):
-        trace = read("timestamp,input_length,output_length\n0,5,2\n15,5,2\n", "trace.csv", MOONCAKE)
-    assert trace.arrival.tolist() == [0, 15]
+def test_a_file_that_only_resembles_mooncakes_must_state_its_unit(read):
+    text = "timestamp,input_length,output_length\n0,5,2\n15,5,2\n"
+    with pytest.raises(js.InputError, match="--time-unit"):
+        read(text, "trace.csv", MOONCAKE)
+    assert read(text, "trace.csv", MOONCAKE, time_unit="s").arrival.tolist() == [0, 15]
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=2, max_size=12))
@@ -95,8 +96,10 @@ def test_two_prompts_share_their_blocks_up_to_the_first_different_hash(hashes):
             same = next((k for k, (a, b) in enumerate(zip([*one, -1], [*other, -2], strict=False)) if a != b))
             found = 0
             if trace.prefixes is not None:
-                paths, ends = trace.prefixes.paths, trace.prefixes.ends
-                found = np.where(paths[i] == paths[j], np.minimum(ends[i], ends[j]), 0).max()
+                (parent, end), (a, b) = trace.sharing, trace.prefixes.nodes[[i, j]]
+                while a != b:
+                    a, b = (parent[a], b) if end[a] > end[b] else (a, parent[b])
+                found = end[a]
             assert found == 4 * same
 
 
@@ -107,7 +110,7 @@ def test_generated_requests_have_their_means_and_keep_a_seeds_arrivals():
     assert trace.input_tokens.mean() == pytest.approx(900, rel=0.03)
     assert trace.output_tokens.mean() == pytest.approx(50, rel=0.04)
     assert trace.input_tokens.min() > 300
-    assert np.bincount(trace.prefixes.paths[:, 0]) == pytest.approx([2000] * 4, rel=0.08)
+    assert np.bincount(trace.prefixes.nodes)[1:] == pytest.approx([2000] * 4, rel=0.08)
 
 
 def test_the_public_traces_need_only_their_columns(shared):
@@ -120,4 +123,4 @@ def test_the_public_traces_need_only_their_columns(shared):
         shared / "data/traces/synthetic_trace.jsonl",
         {"arrival": "timestamp", "input_tokens": "input_length", "output_tokens": "output_length"},
     )
-    assert (mooncake.jobs, mooncake.sharing.block_tokens, round(mooncake.arrival[-1] / 60)) == (3993, 512, 17)
+    assert (mooncake.jobs, mooncake.origin["block_tokens"], round(mooncake.arrival[-1] / 60)) == (3993, 512, 17)

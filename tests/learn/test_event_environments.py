@@ -89,8 +89,8 @@ def test_a_router_is_shown_no_outputs_length_and_is_paid_for_first_tokens():
     (shown, earned), (shown_longer, _) = episode(5), episode(500)
     np.testing.assert_array_equal(shown, shown_longer)
     assert np.abs(shown).max() <= 1
-    # The third waits 0.07 s for the first's prefill, and then takes one step of 0.03 s.
-    np.testing.assert_allclose(earned, [-0.11, -0.06, -0.1], rtol=1e-4)
+    # The third waits 0.07 s for a prefill and 0.01 s for a step already scheduled, and then takes 0.03 s.
+    np.testing.assert_allclose(earned, [-0.11, -0.06, -0.11], rtol=1e-4)
 
 
 @pytest.mark.slow

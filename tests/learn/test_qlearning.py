@@ -44,7 +44,7 @@ def test_cloning_loss():
 @pytest.mark.parametrize(("kind", "late"), [("deadline", 0), ("smooth", 0.5), ("both", 0.25)])
 def test_rewards(kind, late):
     outcome = Outcome(*map(jnp.array, ([1, 0, 0, 0], [0.05, 0.2, 0, 0], [0.2, 0.2, 0, 0], [0, 0, 0, 1])))
-    fleet = fleet_arrays(js.Fleet([js.Group(1), js.Group(1, speed=2)]), [""])
+    fleet = fleet_arrays(js.Fleet([js.Group(1), js.Group(1, speed=2)]), js.Workload(mix={"": 1}))
 
     def earned(length, outcome):
         ended = SimpleNamespace(job=Job(0, length, 0, 0.25), outcome=outcome, attempts=1)

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from jaxsched.dispatch.analysis import llm_load
 from jaxsched.dispatch.machines import slowdowns
 from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet, Group
-from jaxsched.dispatch.model.llm_step import BATCH_TOKENS, Step
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
@@ -38,43 +37,28 @@ def capacity(fleet: Fleet) -> float:
     return float(sum(group.count * group.speed * working_slots(group) for group in fleet.groups))
 
 
-def _fleet_seconds(fleet: Fleet, inputs: Any, decodes: Any, decodes_squared: Any) -> np.ndarray:
-    """The time of a whole llm fleet that each request takes, if batches are full and no prefix is cached.
-
-    `decodes` is a request's output tokens after the first.
-    """
-    kv_reads = decodes * inputs + (decodes_squared + decodes) / 2
-    requests_a_second = 0.0
-    for group in fleet.groups:
-        step, budget = Step.of(group.step), group.batch_tokens or BATCH_TOKENS
-        # The share of a step that a request fills, by each limit on a batch. The tightest limit sets the steps.
-        fills = (
-            (inputs + decodes) / budget,
-            (decodes + 1) / working_slots(group),
-            kv_reads / (group.kv_tokens or np.inf),
-        )
-        seconds = step.prefill_token * inputs + step.sequence * decodes + step.kv_token * kv_reads
-        requests_a_second += group.count * group.speed / (seconds + step.base * max(fills, key=np.sum))
-    return 1 / np.asarray(requests_a_second)
-
-
 def fleet_seconds(trace: Trace, fleet: Fleet) -> np.ndarray:
     """[jobs] The time of the whole fleet that each job takes, with no slowdown."""
     if trace.input_tokens is None or trace.output_tokens is None:
         return trace.length / capacity(fleet)
     decodes = trace.output_tokens - 1.0
-    return _fleet_seconds(fleet, trace.input_tokens.astype(float), decodes, decodes**2)
+    return llm_load.fleet_seconds(fleet, trace.input_tokens.astype(float), decodes, decodes**2)
 
 
 def _pressure(source: Workload | Trace, fleet: Fleet) -> float:
     """The work that arrives in a second over the fleet's capacity; for a trace, from its first arrival to its last."""
+    if source.concurrency:
+        return math.nan  # its jobs arrive only as fast as they are served
     if not source.has_tokens:
         return float(np.dot(source.demand(), slowdowns(fleet, source.types).min(axis=1))) / capacity(fleet)
     if isinstance(source, Trace):
         return float(fleet_seconds(source, fleet).sum() / source.arrival[-1]) if source.arrival[-1] else math.inf
+    if source.token_table:
+        inputs, decodes = source.token_table.counts - np.array([[0.0], [1.0]])
+        return source.rate * float(llm_load.fleet_seconds(fleet, inputs, decodes, decodes**2).mean())
     outputs = source.output_tokens or 1
     decodes_squared = (outputs - 1) ** 2 + (outputs * source.tokens_cv) ** 2
-    return source.rate * float(_fleet_seconds(fleet, source.input_tokens, outputs - 1, decodes_squared))
+    return source.rate * float(llm_load.fleet_seconds(fleet, source.input_tokens, outputs - 1, decodes_squared))
 
 
 def offered_load(source: Workload | Trace, fleet: Fleet) -> float:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsched.dispatch.analysis.llm_load import time_alone
 from jaxsched.dispatch.analysis.load import can_lose_jobs, capacity
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.machines import per_machine, slowdowns
-from jaxsched.dispatch.model.fleet import Fleet, Group
-from jaxsched.dispatch.model.llm_step import BATCH_TOKENS, Step
+from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.slo import SLACK, Slo
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import STEPS
@@ -56,23 +56,11 @@ def _chunks(source: Workload | Trace, config: RunConfig) -> Iterator[_Jobs]:
             yield _Jobs(job.length, job.type, job.deadline, job.gap.sum(dtype=np.float64), *tokens)
 
 
-def _time_alone(measure: str, jobs: _Jobs, group: Group) -> np.ndarray:
-    """A floor under each request's time on a replica of this group; infinite if it cannot fit there."""
-    step, own = Step.of(group.step), jobs.inputs - jobs.shared
-    first = step.base * np.maximum(np.ceil(own / (group.batch_tokens or BATCH_TOKENS)), 1) + step.prefill_token * own
-    # A later token comes from a step that decodes it or, after a preemption, from one that ends a new prefill.
-    later = step.base + np.minimum(step.sequence + step.kv_token * jobs.inputs, step.prefill_token * own)
-    times = {"wait": np.zeros_like(first), "ttft": first, "tpot": later}.get(
-        measure, first + later * (jobs.outputs - 1)
-    )
-    return np.where(jobs.inputs + jobs.outputs <= (group.kv_tokens or np.inf), times / group.speed, np.inf)
-
-
 def _llm_bound(source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfig) -> Bound:
     """Batching leaves no simple limit on capacity, so this asks only what requests would take if each were alone."""
     jobs, fitting, measured, short = 0, 0, 0, 0
     for chunk in _chunks(source, config):
-        alone = np.min([_time_alone(slo.measure, chunk, group) for group in like.groups if group.count], axis=0)
+        alone = time_alone(slo.measure, like, chunk.inputs, chunk.outputs, chunk.shared)
         has_time = np.isfinite(alone) & ((chunk.outputs > 1) | (slo.measure != "tpot"))
         limit = chunk.deadline if slo.measure == "success" else slo.limit
         jobs, fitting, measured = jobs + alone.size, fitting + np.isfinite(alone).sum(), measured + has_time.sum()

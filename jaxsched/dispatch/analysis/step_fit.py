@@ -1,4 +1,4 @@
-"""Fitting the four coefficients of an LLM server's step to the times that its requests took.
+"""Fitting the coefficients of an LLM server's step to the times that its requests took.
 
 The simulated times are nearly linear in the coefficients, but jagged: a small change moves a request to another step.
 Each round therefore fits a plane through simulations some way apart, and moves to that plane's best point. The probes
@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from jaxsched.dispatch.model.llm_step import Step
-
+TERMS = "base", "prefill_token", "sequence", "kv_token", "overhead"
 # Each coefficient over `base`, about as in the presets fitted to Splitwise's measurements. The search works in these
 # units, and leans towards these proportions where the log does not decide.
-USUAL = np.array([1, 1 / 300, 1 / 250, 1 / 150_000])
+USUAL = np.array([1, 1 / 300, 1 / 250, 1 / 150_000, 1 / 4])
 USUAL_DEVIATION = 0.5  # of the log of a proportion, between servers
 LIFT = 0.2  # is added to a proportion before its log is taken, so that a coefficient can be 0
 LEAST_BASE = 1e-3
@@ -31,7 +30,7 @@ LEAST_NOISE = 0.01  # assumed in judging what a log can tell, however closely it
 
 
 class StepFit(NamedTuple):
-    step: Step  # to four digits
+    step: dict[str, float]  # to four digits
     undetermined: tuple[str, ...]  # the coefficients that the log does not tell from the others
 
 
@@ -52,7 +51,7 @@ def _noise(errors: np.ndarray) -> float:
 
 
 def _departures(place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How far `base` is from its first guess and the proportions from the usual ones [4], and the slopes [4, 4].
+    """How far `base` is from its first guess and the proportions from the usual ones [terms], and their slopes.
 
     A proportion's departure grows ever more slowly with its log, so that a clearly unusual server is left alone.
     """
@@ -60,7 +59,7 @@ def _departures(place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     deviations = np.log(lifted / ((1 + LIFT) * base)) / USUAL_DEVIATION
     slopes = np.c_[LIFT / lifted - 1 / base, np.diag(1 / lifted)] / np.hypot(1, deviations)[:, None]
     departures = np.r_[np.log(base) / USUAL_DEVIATION, np.arcsinh(deviations)]
-    return departures, np.vstack([[1 / base, 0, 0, 0], slopes]) / USUAL_DEVIATION
+    return departures, np.vstack([np.eye(len(place))[0] / base, slopes]) / USUAL_DEVIATION
 
 
 def _loss(point: _Point, noise: float, pull: float) -> float:
@@ -70,7 +69,7 @@ def _loss(point: _Point, noise: float, pull: float) -> float:
 
 
 def _plane(centre: np.ndarray, probes: list[_Point]) -> tuple[np.ndarray, np.ndarray]:
-    """The errors [n] at the centre and their slopes [n, 4], by least squares."""
+    """The errors [n] at the centre and their slopes [n, terms], by least squares."""
     places, errors = map(np.array, zip(*probes, strict=True))
     plane = np.linalg.lstsq(np.c_[np.ones(len(places)), places - centre], errors)[0]
     return plane[0], plane[1:].T
@@ -82,13 +81,13 @@ def _best_on_plane(place: np.ndarray, errors: np.ndarray, slopes: np.ndarray, no
     rows, offsets = np.vstack([slopes, their_slopes]), np.r_[errors, departures]
     for _ in range(10):
         robust = np.sqrt(noise / np.hypot(noise, errors + slopes @ (best - place)) / len(errors))
-        weights = np.r_[robust, np.full(4, pull)]
+        weights = np.r_[robust, np.full(len(place), pull)]
         best = nnls(weights[:, None] * rows, weights * (rows @ place - offsets))[0]
     return best
 
 
 def _axes(slopes: np.ndarray, longest: float) -> np.ndarray:
-    """[4, 4] Moves that each change the errors by a root mean square of 1, in unrelated ways; or are `longest`."""
+    """[terms, terms] Unrelated moves that each change the errors by a root mean square of 1, or are `longest`."""
     squares, directions = np.linalg.eigh(slopes.T @ slopes / len(slopes))
     return (directions / np.sqrt(np.abs(squares) + longest**-2)).T
 
@@ -100,7 +99,7 @@ def _undetermined(best: _Point, slopes: np.ndarray) -> tuple[str, ...]:
     """
     noise = max(_noise(best.errors), LEAST_NOISE) / np.sqrt(INDEPENDENT)
     standard_errors = noise * np.linalg.norm(_axes(slopes, 1e6), axis=0)
-    return tuple(compress(Step._fields, 2 * standard_errors > np.maximum(best.place, best.place[0]) / 2))
+    return tuple(compress(TERMS, 2 * standard_errors > np.maximum(best.place, best.place[0]) / 2))
 
 
 def _reach(start: _Point, direction: np.ndarray, point: Callable[[np.ndarray], _Point]) -> float:
@@ -113,17 +112,17 @@ def _reach(start: _Point, direction: np.ndarray, point: Callable[[np.ndarray], _
 
 
 def fit_step(
-    errors_of: Callable[[Step], np.ndarray], decode_seconds: float, after_round: Callable[[], None]
+    errors_of: Callable[[np.ndarray], np.ndarray], decode_seconds: float, after_round: Callable[[], None]
 ) -> StepFit:
-    """The coefficients with the least `errors_of(step)`, from a rough guess at the seconds of a step of decoding."""
+    """The TERMS with the least `errors_of(values)`, from a rough guess at the seconds of a step of decoding."""
     unit = USUAL * decode_seconds / 2
 
     def point(place: np.ndarray) -> _Point:
-        place = np.maximum(place, [LEAST_BASE, 0, 0, 0])
-        return _Point(place, errors_of(Step(*(place * unit).tolist())))
+        place = np.maximum(place, LEAST_BASE * np.eye(len(TERMS))[0])
+        return _Point(place, errors_of(place * unit))
 
-    best = point(np.ones(4))
-    reach = np.array([_reach(best, direction, point) for direction in np.eye(4)])
+    best = point(np.ones(len(TERMS)))
+    reach = np.array([_reach(best, direction, point) for direction in np.eye(len(TERMS))])
     axes, probes, least_noise = np.diag(reach), [best], np.inf
     for number in range(ROUNDS):
         spread = np.clip(np.quantile(np.abs(best.errors), 0.8), NARROWEST, WIDEST)
@@ -140,4 +139,5 @@ def fit_step(
             best = point(best.place + move)
         axes = _axes(slopes * reach, LONGEST_AXIS) * reach
         after_round()
-    return StepFit(Step(*(float(f"{seconds:.4g}") for seconds in best.place * unit)), _undetermined(best, slopes))
+    step = {name: float(f"{seconds:.4g}") for name, seconds in zip(TERMS, best.place * unit, strict=True)}
+    return StepFit(step, _undetermined(best, slopes))

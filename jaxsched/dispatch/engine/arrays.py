@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsched.dispatch.engine.llm_arrays import llm_arrays, relative_speeds
 from jaxsched.dispatch.machines import slowdowns
 from jaxsched.dispatch.model.fleet import Fleet, type_key
-from jaxsched.dispatch.model.llm_servers import llm_arrays
-from jaxsched.dispatch.model.operations import CAUSES, Autoscale, Client
+from jaxsched.dispatch.model.operations import CAUSES, METRICS, Autoscale, Client
 from jaxsched.dispatch.precision import NEVER, Precise
-from jaxsched.dispatch.workloads.jobs import power_of_two
+from jaxsched.dispatch.workloads.jobs import Source, power_of_two
 
 UNLIMITED = 2**30
 
@@ -49,6 +49,7 @@ class ScheduleArrays(NamedTuple):
 
 class TargetArrays(NamedTuple):
     utilization: Any
+    metric: Any  # an index into METRICS, for an llm fleet
     period: Any
     tolerance: Any
     window: Any  # how many periods' recommendations count for scaling down
@@ -87,6 +88,7 @@ class FleetArrays(NamedTuple):
     outages: OutageArrays | None
     autoscale: AutoscaleArrays | None
     has_watts: Any  # None for no
+    clients: Any  # of a closed loop
     llm: Any  # the servers of an llm fleet
     sample_every: Any = None  # how often stream 0 notes what the fleet has used
 
@@ -94,6 +96,10 @@ class FleetArrays(NamedTuple):
     def width(self) -> int:
         """The machines, with the padding."""
         return len(self.slots)
+
+    @property
+    def is_split(self) -> bool:
+        return self.llm is not None and self.llm.is_split is not None
 
     @property
     def has_timers(self) -> bool:
@@ -154,6 +160,7 @@ def _autoscale(rules: Autoscale, machines: int) -> AutoscaleArrays:
         initial = max(rules.initial or machines, initial)
         target = TargetArrays(
             utilization=np.float32(rules.target),
+            metric=np.int32(METRICS.index(rules.metric)),
             period=np.float32(rules.period),
             tolerance=np.float32(rules.tolerance),
             window=np.int32(max(math.ceil(rules.stabilization / rules.period - 1e-9), 1)),
@@ -164,8 +171,8 @@ def _autoscale(rules: Autoscale, machines: int) -> AutoscaleArrays:
     return AutoscaleArrays(np.int32(initial), np.int32(least[0]), np.float32(rules.startup), schedule, target)
 
 
-def fleet_arrays(fleet: Fleet, job_types: Sequence[str], width: int | None = None) -> FleetArrays:
-    """The arrays for these job types, padded to `width` machines so that several sizes share compiled code."""
+def fleet_arrays(fleet: Fleet, source: Source, width: int | None = None) -> FleetArrays:
+    """For the jobs of `source`, padded to `width` machines so that several sizes share compiled code."""
     groups, client, width = fleet.groups, fleet.client or Client(), width or fleet.machines
     counts = [*(group.count for group in groups), width - fleet.machines]
 
@@ -179,7 +186,7 @@ def fleet_arrays(fleet: Fleet, job_types: Sequence[str], width: int | None = Non
     def seconds(value: float | None) -> np.float32 | None:
         return None if value is None else np.float32(value)
 
-    slowdown, padding = slowdowns(fleet, job_types), ((0, 0), (0, counts[-1]))
+    slowdown, padding = slowdowns(fleet, source.types), ((0, 0), (0, counts[-1]))
     pace = slowdown / column([group.speed for group in groups], float)[: fleet.machines]
     priority = {type_key(name): value for name, value in fleet.priority.items() if value}
     outages = OutageArrays(
@@ -193,14 +200,14 @@ def fleet_arrays(fleet: Fleet, job_types: Sequence[str], width: int | None = Non
         size=np.int32(fleet.machines),
         pace=np.pad(pace, padding, constant_values=pace.max()).astype(np.float32),
         match=np.pad(slowdown == slowdown.min(axis=1, keepdims=True), padding),
-        speed=column([group.speed for group in groups]),
+        speed=column(relative_speeds(fleet) if fleet.is_llm else [group.speed for group in groups]),
         slots=column([group.slots for group in groups], np.int32),
         price=column([group.price for group in groups]),
         idle_watts=column([group.idle_watts for group in groups]),
         busy_watts=column([group.busy_watts for group in groups]),
         most_running=optional([None if g.discipline == "shared" else g.slots for g in groups], np.int32, UNLIMITED),
         max_jobs=optional([group.max_jobs for group in groups], np.int32, UNLIMITED),
-        priority=np.array([priority.get(type_key(name), 0) for name in job_types], np.int32) if priority else None,
+        priority=np.array([priority.get(type_key(name), 0) for name in source.types], np.int32) if priority else None,
         queue_limit=None if fleet.queue_limit is None else np.int32(fleet.queue_limit),
         timeout=seconds(fleet.timeout),
         client_timeout=seconds(client.timeout),
@@ -209,5 +216,6 @@ def fleet_arrays(fleet: Fleet, job_types: Sequence[str], width: int | None = Non
         outages=outages if fleet.has_outages else None,
         autoscale=_autoscale(fleet.autoscale, fleet.machines) if fleet.autoscale else None,
         has_watts=np.True_ if fleet.has_watts else None,
-        llm=llm_arrays(fleet, width) if fleet.is_llm else None,
+        clients=None if source.concurrency is None else np.int32(source.concurrency),
+        llm=llm_arrays(fleet, source.sharing, width) if fleet.is_llm else None,
     )

@@ -13,7 +13,7 @@ from jaxsched.dispatch.engine.state import Attempt, Loss, Notes, Sending, State
 from jaxsched.dispatch.engine.tables import NO, NONE, YES, ZERO, count, first_marked, get, put, row_if, select, when
 from jaxsched.dispatch.engine.view import Finished, View, observation
 from jaxsched.dispatch.policies.policy import ROUNDING, Observation
-from jaxsched.dispatch.precision import NEVER, Precise
+from jaxsched.dispatch.precision import NEVER, NOT_DUE, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 
 
@@ -22,12 +22,20 @@ def first_attempt(fleet: FleetArrays, number: Array, job: Job, now: Precise) -> 
     return Attempt(number, job._replace(gap=None), now, now if fleet.has_timers else None, retries, last_machine)  # type: ignore[arg-type]
 
 
+def next_arrival(fleet: FleetArrays, state: State) -> Precise:
+    """In a closed loop the next job is sent as soon as a client has none."""
+    if fleet.clients is None:
+        return state.stream.next_arrival
+    return select(state.stream.has_job & (state.unanswered < fleet.clients), state.now, NOT_DUE)
+
+
 def arrive(fleet: FleetArrays, state: State) -> State:
-    stream, (rows, row) = state.stream, state.rows.take()
-    attempt = first_attempt(fleet, stream.arrived, stream.job, stream.next_arrival)
+    stream, now, (rows, row) = state.stream, next_arrival(fleet, state), state.rows.take()
+    attempt = first_attempt(fleet, stream.arrived, stream.job, now)
     state = service.store(state, row, attempt)
     return state._replace(
-        stream=stream.after_arrival(stream.next_arrival),
+        stream=stream.after_arrival(now),
+        unanswered=None if fleet.clients is None else state.unanswered + 1,
         rows=rows,
         sending=Sending(row, attempt),
         retries=state.retries and fleet.retries and client.with_new_job(fleet.retries, state.retries),
@@ -55,7 +63,7 @@ def receive(fleet: FleetArrays, state: State) -> State:
     state = service.progressed(state._replace(stream=stream), row, machine=NONE, waiting=True, orphan=False)
     if state.timers:
         state = client.set_timeout(fleet, state, row, attempt, YES, NO)
-    if not fleet.changes and fleet.max_jobs is None:
+    if not (fleet.changes or fleet.is_split) and fleet.max_jobs is None:
         return state
 
     asks, status = roster.with_room > 0, jnp.where(roster.serving > 0, COMPLETED, FAILED)
@@ -82,6 +90,8 @@ def _usable(fleet: FleetArrays, discipline: Discipline, state: State) -> Array |
     usable = state.roster.in_service
     if fleet.max_jobs is not None:
         usable &= state.held < fleet.max_jobs
+    if fleet.is_split:
+        usable &= fleet.llm.servers.prefills_only
     for marked in preferred:
         usable = jnp.where((usable & marked).any(), usable & marked, usable)
     return jnp.asarray(usable)

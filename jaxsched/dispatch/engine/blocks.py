@@ -34,6 +34,7 @@ from jaxsched.errors import InputError
 from jaxsched.runtime import devices
 
 FIRST_CAPACITY, LONE_CAPACITY = 2**10, 2**16  # each capacity is compiled anew, so a lone stream starts with a lot
+LLM_CAPACITY = 2**13  # a replica runs hundreds of requests at once
 ROWS, LONE_ROWS = 2**12, 2**16  # of a table of jobs, and of a log
 CPU_BLOCK_BYTES = 2**28
 CALL_WORK, CALL_SECONDS = (
@@ -59,7 +60,7 @@ class Setup(NamedTuple):
 
     @classmethod
     def of(cls, policy: Policy, source: Source, fleet: Fleet, config: RunConfig) -> "Setup":
-        policy, arrays = for_one_stream(policy), fleet_arrays(fleet, source.types, config.width)
+        policy, arrays = for_one_stream(policy), fleet_arrays(fleet, source, config.width)
         reads = fields_read(policy, source, fleet, arrays)
         shared = Shared(
             arrays._replace(sample_every=np.float32(config.sample_every) if config.sample_every else None),
@@ -78,6 +79,7 @@ class Setup(NamedTuple):
         held = (
             LONE_CAPACITY if size == 1 else max(FIRST_CAPACITY, 2 * self.shared.fleet.width * min(fleet.most_slots, 8))
         )
+        held = max(held, LLM_CAPACITY * fleet.is_llm)
         if (
             config.streams >= FIRST_CAPACITY
         ):  # clearing more rows than short streams can use would take most of the time
@@ -138,10 +140,9 @@ class Runner:
         self.shared = jax.device_put(setup.shared)
         like = started.eval_shape(self.program, setup.shared, np.int32(0))
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
+        slots = 0 if setup.fleet.is_llm else setup.fleet.most_slots  # no event of a replica looks at them all
         side_by_side = size if devices.on_cpu() else 16
-        self.most_steps = max(
-            CALL_WORK // (side_by_side * (setup.shared.fleet.width + setup.fleet.most_slots + 32)), 16
-        )
+        self.most_steps = max(CALL_WORK // (side_by_side * (setup.shared.fleet.width + slots + 32)), 16)
 
     def _table(self, streams: np.ndarray, first: int, rows: int) -> Job:
         jobs = self.setup.source.draw(self.setup.config.seed, streams, first, rows)

@@ -31,8 +31,9 @@ def roster(fleet: FleetArrays, state: State) -> Roster:
     if fleet.sample_every is not None:
         moments.append(state.usage.next_sample(fleet, state.stream.number))
     next_change = reduce(lambda a, b: select(b.is_before(a), b, a), map(Precise.least, moments), NOT_DUE)
-    with_room = in_service if fleet.max_jobs is None else in_service & (state.held < fleet.max_jobs)
-    return Roster(next_change, in_service, paid, count(in_service), count(with_room))
+    serving = in_service & fleet.llm.servers.prefills_only if fleet.is_split else in_service
+    with_room = serving if fleet.max_jobs is None else serving & (state.held < fleet.max_jobs)
+    return Roster(next_change, in_service, paid, count(serving), count(with_room))
 
 
 def settled(fleet: FleetArrays, state: State) -> tuple[State, Used]:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxsched.dispatch.engine.cores import Cores
 from jaxsched.dispatch.engine.events import Events
 from jaxsched.dispatch.engine.fifo import Fifo
+from jaxsched.dispatch.engine.llm.discipline import Replicas
 from jaxsched.dispatch.engine.loop import Engine
 from jaxsched.dispatch.engine.view import View
 from jaxsched.dispatch.model.fleet import Fleet
@@ -37,16 +38,21 @@ def engine_for(
     """
     if source.has_tokens and not fleet.is_llm:
         raise InputError('these jobs have tokens and no length, so they need a fleet with discipline = "llm"')
+    if fleet.is_llm and not source.has_tokens:
+        raise InputError(
+            'discipline = "llm" needs requests with tokens: for a trace --column input_tokens=NAME and --column '
+            "output_tokens=NAME, and otherwise --input-tokens and --output-tokens"
+        )
     view = View(
         tracks_jobs=tracks_jobs,
         backlogs="backlog" in reads and not fleet.is_llm,
         counts=tracks_jobs and "unfinished" in reads,
         responses=tracks_jobs and any(name in reads for name in ("finished", "mean_response", "peak_response")),
     )
-    fields = JobFields(estimates, source.has_tokens, source.sharing.levels if source.sharing else 0)
+    fields = JobFields(estimates, source.has_tokens, bool(source.sharing))
     capacity = power_of_two(held) + SPARE_ROWS
-    if fleet.needs_events:
-        return Events(capacity, fleet.most_slots, fields, view, Cores(), keeps_jobs)
+    if fleet.needs_events or source.concurrency:
+        return Events(capacity, fleet.most_slots, fields, view, Replicas() if fleet.is_llm else Cores(), keeps_jobs)
     has_queues = view.counts or view.responses or fleet.queue_limit is not None
     return Fifo(capacity if has_queues else 0, fleet.most_slots, fields, view)
 

@@ -98,4 +98,4 @@ def fields_read(policy: Policy, source: Source, fleet: Fleet, arrays: FleetArray
 def check_policy(policy: Policy, fleet: Fleet, like: Source | None = None) -> None:
     """Refuse what `fields_read` does. On an llm fleet, the prefixes of `like` decide what a policy is shown."""
     source = (like or Workload(input_tokens=8, output_tokens=8)) if fleet.is_llm else Workload()
-    fields_read(policy, source, fleet, fleet_arrays(fleet, source.types))
+    fields_read(policy, source, fleet, fleet_arrays(fleet, source))

@@ -33,6 +33,7 @@ class Served(NamedTuple):
     finished: Any = NONE  # the row of an attempt that has run to its end; only `serve` may have one
     prefill: Any = None  # on llm machines, of the finished request: from its start to its first token
     decode: Any = None  # and from there to its last
+    load: Any = None  # on llm machines, what an autoscaler reads in place of the share of busy slots
 
 
 class Discipline(Protocol):

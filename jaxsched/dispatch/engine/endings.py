@@ -89,5 +89,7 @@ def move(
             when(retried, lambda state: client.back_off(rules, state, attempt, machine), state),
             ends & ~retried,
         )
+    if fleet.clients is not None:
+        state = state._replace(unanswered=state.unanswered - count(ends))
     ended = _ended(state, attempt, progress, machine, status, served)
     return state, when(ends, lambda carry: on_end(carry, ended), carry)

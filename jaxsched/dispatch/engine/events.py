@@ -15,6 +15,7 @@ from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.autoscaler import Autoscaler
 from jaxsched.dispatch.engine.backlogs import Slots
 from jaxsched.dispatch.engine.discipline import Discipline, Served
+from jaxsched.dispatch.engine.handover import hand_over
 from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.loop import Carry, OnEnd, Stream
 from jaxsched.dispatch.engine.outages import Outages
@@ -36,8 +37,8 @@ from jaxsched.dispatch.engine.state import (
     State,
     Timers,
 )
-from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, FreeRows, get, select, table_of, when
-from jaxsched.dispatch.engine.usage import IDLE, Usage, Used
+from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, FreeRows, get, row_if, select, table_of, when
+from jaxsched.dispatch.engine.usage import Activity, Usage, Used
 from jaxsched.dispatch.engine.view import Finished, View
 from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.dispatch.precision import NOT_DUE, NOUGHT, Precise
@@ -62,7 +63,7 @@ def next_event(fleet: FleetArrays, state: State) -> Event:
         events.append(at_once(RELEASE, can_leave, queues.first_at_balancer))
     if state.timers:
         events.append(client.next_timer(fleet, state))
-    events.append(Event(ARRIVAL, state.stream.next_arrival))
+    events.append(Event(ARRIVAL, balancer.next_arrival(fleet, state)))
     return reduce(lambda first, other: select(other.at.is_before(first.at), other, first), events)
 
 
@@ -106,7 +107,7 @@ class Events:
             sending=Sending(NONE, attempt),
             loss=Loss(NONE, COMPLETED, NONE),
             held=table_of(ZERO, machines),
-            activity=table_of(IDLE, machines),
+            activity=table_of(Activity.idle(fleet), machines),
             soonest=Node(ZERO, NOT_DUE),
             discipline=self.discipline.init(fleet, rows),
             queues=Queues(*queues) if fleet.has_queues else None,
@@ -117,6 +118,7 @@ class Events:
             autoscaler=fleet.autoscale and Autoscaler.at_start(fleet.autoscale, machines),
             usage=Usage.none(fleet),
             notes=Notes(NOUGHT, forecast, Finished.none(fleet) if self.view.responses else None),
+            unanswered=None if fleet.clients is None else ZERO,
             too_large=ZERO,
         )
         state = jax.tree.map(jnp.asarray, state)
@@ -142,6 +144,11 @@ class Events:
             )
 
         state, served = lax.cond(event.kind == SERVICE, serve, other, state)
+        if fleet.is_split:
+            row = served.finished
+            goes_on = (event.kind == SERVICE) & (row >= 0) & get(fleet.llm.servers.prefills_only, machine)
+            state = when(goes_on, lambda state: hand_over(fleet, self.discipline, state, row), state)
+            served = served._replace(finished=row_if(~goes_on, row))
         return when(served.finished >= 0, move, (state, carry))
 
     def step(self, fleet: FleetArrays, state: State, carry: Carry, on_end: OnEnd[Carry]) -> tuple[State, Carry]:

@@ -80,7 +80,11 @@ class Report(NamedTuple):
 def started(program: Program, shared: Shared, stream: Array) -> Running:
     fleet, tokens = shared.fleet, "ttft" in program.histograms
     histograms = {name: jnp.zeros(BINS, jnp.int32) for name in program.histograms}
-    log = Log.empty(program.log_rows, fleet.retries is not None, tokens) if program.log_rows else None
+    log = (
+        Log.empty(program.log_rows, fleet.retries is not None, tokens, fleet.clients is not None)
+        if program.log_rows
+        else None
+    )
     tally = Tally(Sums.none(shared.counting, tokens), histograms, log)
     return Running(program.engine.init(fleet, shared.seed, stream), shared.first_memory, tally)
 

@@ -53,7 +53,7 @@ def _waited(fleet: FleetArrays, state: State, row: Array) -> Array | None:
 
 
 def _after_visit(state: State, machine: Array, served: Served, was_soonest: Any = None) -> State:
-    own = get(state.activity, machine).after(state.now, served.next_event, served.busy)
+    own = get(state.activity, machine).after(state.now, served)
     activity, soonest = put(state.activity, machine, own), state.soonest
     sooner = jnp.where(machine < soonest.row, ~soonest.key.is_before(own.due), own.due.is_before(soonest.key))
     was_soonest = machine == soonest.row if was_soonest is None else was_soonest
@@ -159,7 +159,7 @@ def crash(fleet: FleetArrays, discipline: Discipline, state: State, machine: Arr
 
     queues = state.queues._replace(first=put(state.queues.first, machine, NONE))
     state = state._replace(queues=queues, discipline=discipline.crash(fleet, state.discipline, machine))
-    state = _after_visit(state, machine, Served(np.float32(NEVER), np.float32(0)), True)
+    state = _after_visit(state, machine, Served(np.float32(NEVER), np.float32(0), load=np.float32(0)), True)
     rows = jnp.where(get(state.held, machine) > 0, state.rows.untouched, 0)
     return lax.fori_loop(ZERO, rows, strand, state)  # type: ignore[no-any-return]
 

@@ -91,7 +91,7 @@ class Roster(NamedTuple):
     next_change: Precise
     in_service: Any  # [machines] wanted, started and not known to be down
     paid: Any  # [machines]
-    serving: Any  # how many are in service
+    serving: Any  # how many are in service, and take new attempts
     with_room: Any  # and how many of those hold fewer than `max_jobs`
 
 
@@ -122,6 +122,7 @@ class State(NamedTuple):
     autoscaler: Autoscaler | None
     usage: Usage
     notes: Notes
+    unanswered: Any  # jobs that have arrived and not ended; None unless the loop is closed
     too_large: Any  # attempts that their machine could never serve
 
     @property

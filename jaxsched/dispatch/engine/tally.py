@@ -44,7 +44,7 @@ class Sums(NamedTuple):
     def none(cls, counting: Counting, tokens: bool) -> "Sums":
         return cls(
             dict.fromkeys(COUNTS + ("tpot_jobs",) * tokens, ZERO),
-            dict.fromkeys(TIMES + ("ttft", "tpot") * tokens, NOUGHT),
+            dict.fromkeys(TIMES + ("ttft", "tpot", "output_tokens") * tokens, NOUGHT),
             {name: table_of(ZERO, len(seconds)) for name, seconds in counting.targets.items()},
         )
 
@@ -62,9 +62,10 @@ class Log(NamedTuple):
     records: Record  # [rows]
 
     @classmethod
-    def empty(cls, rows: int, attempts: bool, tokens: bool) -> "Log":
+    def empty(cls, rows: int, attempts: bool, tokens: bool, arrivals: bool) -> "Log":
         time = np.float32(0)
         details = dict.fromkeys(("attempts",) * attempts, ZERO) | dict.fromkeys(("ttft", "tpot") * tokens, time)
+        details |= {"arrival": time} if arrivals else {}
         return cls(ZERO, table_of(Record(ZERO, Outcome(ZERO, time, time, ZERO), details), rows))
 
     @property
@@ -73,7 +74,8 @@ class Log(NamedTuple):
 
     def with_job(self, ended: Ended, times: dict[str, tuple[Array, Array]]) -> "Log":
         details = {name: jnp.where(has_one, seconds, jnp.nan) for name, (seconds, has_one) in times.items()}
-        details = {name: details.get(name, ended.attempts) for name in self.records.details}
+        details |= {"attempts": ended.attempts, "arrival": ended.arrival}
+        details = {name: details[name] for name in self.records.details}
         return Log(self.length + 1, put(self.records, self.length, Record(ended.number, ended.outcome, details)))
 
 
@@ -112,6 +114,8 @@ class Tally(NamedTuple):
             "tpot_jobs": own["tpot"][1] if "tpot" in own else False,
         }
         times = own | {"work": (outcome.execution, completed), "early_response": (outcome.response, early)}
+        if ended.job.output_tokens is not None:
+            times["output_tokens"] = ended.job.output_tokens.astype(jnp.float32), completed
         times = {name: (seconds, has_one & counted) for name, (seconds, has_one) in times.items()}
 
         def within(name: str) -> Array:

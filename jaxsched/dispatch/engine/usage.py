@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.discipline import Served
 from jaxsched.dispatch.engine.tables import ZERO, put
 from jaxsched.dispatch.precision import NEVER, NOT_DUE, NOUGHT, Precise
 
@@ -21,12 +22,18 @@ class Activity(NamedTuple):
     due: Precise  # its own next event
     busy: Any  # slots
     unsettled: Precise  # busy slot-seconds up to the visit that are not in `Usage` yet
+    load: Any  # what the autoscaler of an llm fleet reads; None in any other fleet
+    unsettled_load: Any  # its integral, likewise
 
-    def after(self, now: Precise, next_event: Any, busy: Any) -> "Activity":
-        return Activity(now, now.plus(next_event), busy, self.unsettled.plus(self.busy * now.minus(self.visited)))
+    @classmethod
+    def idle(cls, fleet: FleetArrays) -> "Activity":
+        load = np.float32(0) if fleet.llm is not None and fleet.autoscale and fleet.autoscale.target else None
+        return cls(NOUGHT, NOT_DUE, np.float32(0), NOUGHT, load, load)
 
-
-IDLE = Activity(NOUGHT, NOT_DUE, np.float32(0), NOUGHT)
+    def after(self, now: Precise, served: Served) -> "Activity":
+        seconds = now.minus(self.visited)
+        loads = (None, None) if self.load is None else (served.load, self.unsettled_load + self.load * seconds)
+        return Activity(now, now.plus(served.next_event), served.busy, self.unsettled.plus(self.busy * seconds), *loads)
 
 
 class Used(NamedTuple):
@@ -57,6 +64,13 @@ class Usage(NamedTuple):
         seconds, since_visit = now.minus(self.settled), activity.busy * now.minus(activity.visited)
         busy = activity.unsettled.plus(since_visit).value
         utilized = busy / jnp.maximum(fleet.slots, 1).astype(jnp.float32)
+        load = utilized
+        if activity.load is not None:
+            load_since_visit = activity.load * now.minus(activity.visited)
+            load, activity = (
+                activity.unsettled_load + load_since_visit,
+                activity._replace(unsettled_load=-load_since_visit),
+            )
 
         def over(machines: Array, rate: Any = 1) -> Array:
             return jnp.where(machines, rate, 0).sum(dtype=jnp.float32) * seconds
@@ -68,7 +82,7 @@ class Usage(NamedTuple):
             price_seconds=over(paid, fleet.price),
             energy=over(paid & up, fleet.idle_watts) + (utilized * (fleet.busy_watts - fleet.idle_watts)).sum(),
             in_service=over(in_service),
-            utilized=jnp.where(in_service, utilized, 0).sum(),
+            utilized=jnp.where(in_service, load, 0).sum(),
         )
         activity = activity._replace(unsettled=Precise(-since_visit, jnp.zeros_like(since_visit)))
         return self._replace(settled=now, totals=self.totals.plus(jnp.stack(used))), activity, used

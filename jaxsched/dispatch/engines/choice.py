@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from jaxsched.dispatch.engines.engine import Engine
-from jaxsched.dispatch.engines.events.batches import Batches
 from jaxsched.dispatch.engines.events.cores import Cores
 from jaxsched.dispatch.engines.events.engine import Events
 from jaxsched.dispatch.engines.events.view import View
 from jaxsched.dispatch.engines.fifo import Fifo
-from jaxsched.dispatch.engines.llm import Llm
 from jaxsched.dispatch.model.checks import MAX_HELD_JOBS
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Batched, Policy
@@ -46,9 +44,9 @@ def engine_for(
     forecast = None if blind else replace(fifo, queued_jobs=0, responses=False)
     return Events(
         room=room or min(power_of_two(most_held(fleet, episode_jobs or source.jobs)), MAX_HELD_JOBS),
-        discipline=Batches(Llm.of(source, fleet)) if fleet.is_llm else Cores(),
+        discipline=Cores(),
         view=View(forecast, _shows_counts(policy, tracks_jobs), fifo.responses),
-        job_words=4 + fifo.estimates + 2 * source.has_tokens + (2 * source.sharing.levels if source.sharing else 0),
+        job_words=4 + fifo.estimates,
     )
 
 

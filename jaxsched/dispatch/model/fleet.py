@@ -6,24 +6,32 @@ import unicodedata
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple
 
 from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, MAX_SLOTS, MAX_TOKENS, check_number
-from jaxsched.dispatch.model.llm_step import MAX_KV_TOKENS, Step
+from jaxsched.dispatch.model.llm import server as llm
+from jaxsched.dispatch.model.llm.architecture import architecture_of, known_name, read_config
+from jaxsched.dispatch.model.llm.gpus import gpu_of
+from jaxsched.dispatch.model.llm.roofline import Deployment
 from jaxsched.dispatch.model.operations import MAX_CHANGES, Autoscale, Client, Interval, Outage
 from jaxsched.dispatch.model.schema import MachineCount, Needs, Says, Seconds, Table, between
 from jaxsched.errors import InputError
 
 Discipline = Literal["fifo", "shared", "llm"]
 Watts = Annotated[float, between(0, 1e9)]
-FOR_LLM = Needs("discipline", "llm")
+FOR_LLM, FOR_MODEL = Needs("discipline", "llm"), Needs("model", article="a ")
 ALWAYS_RECORDED = ("count", "type", "speed", "slots", "price", "groups", "slowdown", "queue_limit", "timeout")
 
 
 def type_key(name: str | None) -> str:
     """Type names match whatever their case or Unicode form; the empty name is no type, which matches every type."""
     return unicodedata.normalize("NFKC", name or "").strip().casefold()
+
+
+class _NotGiven(int):
+    """A default that can be told from the same number when that is given."""
 
 
 class Downtime(NamedTuple):
@@ -41,12 +49,13 @@ class Group(Table):
     Further jobs wait under the `discipline` "fifo", and under "shared" all jobs share the slots. "llm" batches requests
     as a language model's server does. The balancer gives a machine at most `max_jobs`. A machine fails at random after
     a mean of `mtbf` seconds, for a mean of `mttr`. Busy slots raise its power from `idle_watts` to `busy_watts`.
+    The keys from `batch_tokens` on are for "llm", and docs/llm.md describes them.
     """
 
     count: Annotated[int, between(0, MAX_MACHINES)]
     type: str | None = None
     speed: Annotated[float, between(1e-6, 1e9)] = 1.0
-    slots: Annotated[int, between(1, MAX_SLOTS)] = 1
+    slots: Annotated[int, between(1, llm.MAX_SEQUENCES)] = _NotGiven(1)
     price: Annotated[float, between(0, 1e12)] = 1.0
     _: KW_ONLY
     discipline: Discipline = "fifo"
@@ -56,15 +65,66 @@ class Group(Table):
     idle_watts: Annotated[Watts | None, Needs("busy_watts")] = None
     busy_watts: Annotated[Watts | None, Needs("idle_watts")] = None
     batch_tokens: Annotated[int | None, between(1, MAX_TOKENS), FOR_LLM] = None
-    kv_tokens: Annotated[int | None, between(2, MAX_KV_TOKENS), FOR_LLM] = None
+    kv_tokens: Annotated[int | None, between(2, llm.MAX_KV_TOKENS), FOR_LLM] = None
     step: Annotated[Mapping[str, Any] | str | None, FOR_LLM] = field(default=None, hash=False)
+    model: Annotated[Mapping[str, Any] | str | None, FOR_LLM, Needs("gpu", article="a ")] = field(
+        default=None, hash=False
+    )
+    gpu: Annotated[Mapping[str, Any] | str | None, FOR_MODEL] = field(default=None, hash=False)
+    tensor_parallel: Annotated[int, between(1, 128), FOR_MODEL] = 1
+    data_parallel: Annotated[int, between(1, 128), FOR_MODEL] = 1
+    precision: Annotated[llm.Precision | None, FOR_MODEL] = None
+    kv_precision: Annotated[llm.KvPrecision, FOR_MODEL] = "bf16"
+    engine: Annotated[llm.Engine, FOR_MODEL] = "vllm"
+    role: Annotated[llm.Role, FOR_LLM] = "both"
+    async_scheduling: Annotated[bool, FOR_LLM] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.busy_watts or 0) < (self.idle_watts or 0):
             raise InputError(f"busy_watts must be at least idle_watts, {self.idle_watts:g}")
-        if self.step is not None:  # `calibrate` takes a group that has none yet
-            Step.of(self.step)
+        if self.discipline != "llm":
+            check_number("slots", self.slots, 1, MAX_SLOTS, whole=True)
+        if isinstance(self.model, str) and not known_name(self.model):  # so that a stored fleet needs no other file
+            object.__setattr__(self, "model", read_config(self.model))
+        if isinstance(self.slots, _NotGiven):
+            deployment = self.deployment
+            object.__setattr__(self, "slots", llm.default_limits(deployment)[0] if deployment else 1)
+        if self.step is not None or self.model is not None:  # `calibrate` takes a group that has neither yet
+            _ = self.server
+
+    def changes(self) -> dict[str, Any]:
+        """With a model, one slot is not the default."""
+        return super().changes() | ({"slots": self.slots} if self.model else {})
+
+    @cached_property
+    def deployment(self) -> Deployment | None:
+        """The model on its GPUs, if the group names them."""
+        if self.model is None or self.gpu is None:
+            return None
+        model, ways = architecture_of(self.model), (self.tensor_parallel, self.data_parallel)
+        return Deployment(
+            model, gpu_of(self.gpu), self.precision or model.precision, self.kv_precision, *ways, self.engine
+        )
+
+    @cached_property
+    def server(self) -> llm.Server:
+        """One replica of an llm group. A key that is given wins over what the model and the GPU imply."""
+        deployment, step = self.deployment, None if self.step is None else llm.step_of(self.step)
+        if deployment:
+            step = step or llm.predicted_step(deployment, self.role)
+        if step is None:
+            raise InputError("an llm group needs a model and a gpu, or a step such as `jaxsched calibrate` writes")
+        return llm.Server(
+            slots=self.slots,
+            batch_tokens=self.batch_tokens or (llm.default_limits(deployment)[1] if deployment else llm.BATCH_TOKENS),
+            kv_tokens=self.kv_tokens or min(deployment.kv_tokens() if deployment else 2**31, llm.MAX_KV_TOKENS),
+            request_tokens=deployment.request_tokens() if deployment else 0,
+            step=step.at_speed(self.speed),
+            schedules_ahead=self.async_scheduling,
+            prefills_only=self.role == "prefill",
+            decodes_only=self.role == "decode",
+        )
 
     @property
     def starts_at_once(self) -> bool:
@@ -103,7 +163,8 @@ class Fleet(Table):
         object.__setattr__(self, "groups", tuple(self.groups))
         super().__post_init__()
         check_number("the number of machines", self.machines, 1, MAX_MACHINES, whole=True)
-        check_number("machines x slots", self.machines * self.most_slots, 1, MAX_SLOT_TABLE, whole=True)
+        if not self.is_llm:
+            check_number("machines x slots", self.machines * self.most_slots, 1, MAX_SLOT_TABLE, whole=True)
         types = list(dict.fromkeys(group.type for group in self.groups if group.type))
         for job_type, row in self.slowdown.items():
             if {type_key(name) for name in row} != {type_key(name) for name in types}:
@@ -120,6 +181,13 @@ class Fleet(Table):
                 'discipline must be "llm" in every group or in none, because jobs have either tokens or lengths; '
                 "give each kind of machine a fleet of its own"
             )
+        roles = {group.role for group in self.groups}
+        if roles not in ({"both"}, {"prefill", "decode"}):
+            raise InputError('a fleet with roles needs replicas with role = "prefill" and with "decode", and no others')
+        if self.autoscale and self.autoscale.metric != "demand" and not self.is_llm:
+            raise InputError('autoscale.metric needs discipline = "llm"; other machines are scaled by their busy slots')
+        if self.is_split and (self.autoscale or any(group.max_jobs for group in self.groups)):
+            raise InputError("autoscale and max_jobs are for one pool of machines, and prefill and decode are two")
         if len({group.idle_watts is None for group in self.groups}) > 1:
             raise InputError("idle_watts and busy_watts must be in every group or in none")
 
@@ -167,6 +235,11 @@ class Fleet(Table):
         return self.groups[0].discipline == "llm"
 
     @property
+    def is_split(self) -> bool:
+        """Whether some replicas only prefill, and hand their requests over to others that decode."""
+        return any(group.role == "prefill" for group in self.groups)
+
+    @property
     def has_outages(self) -> bool:
         return bool(self.outages) or any(group.mtbf for group in self.groups)
 
@@ -188,10 +261,12 @@ class Fleet(Table):
             return {name: value for name, value in values.items() if name in ALWAYS_RECORDED or value != unused[name]}
 
         groups = tuple(used(asdict(group), asdict(Group(1))) for group in self.groups)
-        settings = used(asdict(self), asdict(Fleet.of(1))) | {"groups": groups}
+        settings: dict[str, Any] = used(asdict(self), asdict(Fleet.of(1))) | {"groups": groups}
         for outage in settings.get("outages", ()):
             if outage["zone"] is None:
                 del outage["zone"]
+        if self.autoscale and "metric" not in self.autoscale.changes():
+            del settings["autoscale"]["metric"]
         return settings
 
     def __str__(self) -> str:

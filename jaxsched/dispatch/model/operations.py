@@ -14,6 +14,8 @@ from jaxsched.errors import InputError
 
 Cause = Literal["rejected", "timed_out", "failed"]  # of a lost job
 CAUSES: tuple[Cause, ...] = get_args(Cause)
+Metric = Literal["demand", "waiting", "cache", "busy"]  # that the autoscaler of an llm fleet follows
+METRICS: tuple[Metric, ...] = get_args(Metric)
 MAX_RETRIES = 20
 MAX_CHANGES = 10_000  # outages of a fleet, and steps of a schedule
 LONGEST_RUN = 100 * MAX_SECONDS
@@ -83,6 +85,7 @@ class Autoscale(Table):
     """
 
     target: Annotated[float | None, between(0.01, 1), Example("a utilization such as 0.6")] = None
+    metric: Annotated[Metric, FOR_TARGET, Says("The target is for the replicas' metric {value}.")] = "demand"
     schedule: Annotated[
         Sequence[tuple[Moment, MachineCount]],
         Meta(max_length=MAX_CHANGES),

@@ -3,7 +3,7 @@
 from functools import partial
 
 from jaxsched.dispatch.policies import balancers, routers, rules
-from jaxsched.dispatch.policies.policy import Batched, Policy
+from jaxsched.dispatch.policies.policy import Policy
 
 Rule = partial(Policy, ignores_padding=True)
 Blind = partial(Rule, real_balancer=True)  # it needs no job's length, so a real load balancer can run it
@@ -113,25 +113,24 @@ _FIXED = [
 ]
 FIXED = {policy.name: policy for policy in _FIXED}
 
-Router = partial(Batched, tracks_jobs=True, counts_only=True, real_balancer=True)
 _ROUTERS = [
-    Router(
+    Balancer(
         routers.least_kv,
         name="least-kv",
         sees="KV in use, counts",
         picks="The machine whose cache of tokens is least full.",
     ),
-    Router(
+    Balancer(
         routers.least_prefill,
         name="least-prefill",
         sees="tokens to prefill, cached prefixes, counts",
         picks="The machine with the fewest prompt tokens to read before it can answer this request.",
     ),
-    Router(
+    Balancer(
         routers.prefix_affinity,
         name="prefix-affinity",
-        sees="cached prefixes, counts",
-        picks="The machine that has most of this prompt cached, unless it is far busier than the others.",
+        sees="tokens to prefill, cached prefixes, counts",
+        picks="The machine that has most of this prompt cached, unless its load costs more than that saves.",
     ),
 ]
 ROUTERS = {policy.name: policy for policy in _ROUTERS}  # only for replicas of a language model

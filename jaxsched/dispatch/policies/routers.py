@@ -1,13 +1,13 @@
 """Routers for replicas of a language model. They know prompts and what servers publish, and no output's length."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.errors import InputError
 
-# Prefix affinity passes over a replica that has more unfinished requests than this times its share, plus these.
-GUARD_FACTOR, GUARD_REQUESTS = 1.25, 4
+REQUEST_TOKENS = 256  # what prefix affinity counts for sharing the steps with one more request
 
 
 def _real(tokens: Array | None) -> Array:
@@ -16,37 +16,36 @@ def _real(tokens: Array | None) -> Array:
     return tokens.astype(jnp.float32)
 
 
-def _cached(observation: Observation) -> Array:
-    none = jnp.zeros_like(_real(observation.kv_used))
-    return none if observation.cached_tokens is None else _real(observation.cached_tokens)
+def _uncached(seen: Observation) -> Array:
+    """[machines] The tokens of this prompt that each would have to compute."""
+    cached = jnp.zeros_like(_real(seen.kv_used)) if seen.cached_tokens is None else _real(seen.cached_tokens)
+    return _real(seen.input_tokens) - cached
 
 
-def _lowest_then_least_busy(cost: Array, observation: Observation) -> Array:
-    """Of the replicas with the lowest `cost`, the one with the fewest unfinished requests for each slot.
-
-    A replica whose whole cache is too small for the prompt is passed over, unless all are.
-    """
-    slots = _real(observation.slots)
-    fits = _real(observation.input_tokens)[None] < _real(observation.kv_tokens)
-    allowed = (slots > 0) & (fits | ~(fits & (slots > 0)).any(axis=0, keepdims=True))
-    cost = jnp.where(allowed, cost, jnp.inf)
-    lowest = (cost <= cost.min(axis=0, keepdims=True)) & allowed
-    return observation.lowest(jnp.where(lowest, _real(observation.unfinished) / slots, jnp.inf))
+def _lowest(cost: Array, seen: Observation) -> Array:
+    """Ties go to the fewest unfinished requests for each slot, then to the fastest replica, then to the largest."""
+    tied = seen.usable
+    for order in cost, _real(seen.unfinished) / _real(seen.slots), -seen.speed, -_real(seen.kv_tokens):
+        order = jax.lax.optimization_barrier(jnp.where(tied, order, jnp.inf))  # so that it is rounded only once
+        tied &= order == order.min()
+    return seen.lowest(jnp.where(tied, 0, 1))
 
 
-def least_kv(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+def least_kv(params: None, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
     """The least share of the KV cache in use. Like vLLM's own gauge, that leaves out the requests that wait."""
-    return None, _lowest_then_least_busy(_real(observation.kv_used) / _real(observation.kv_tokens), observation)
+    return None, _lowest(_real(seen.kv_used) / _real(seen.kv_tokens), seen)
 
 
-def least_prefill(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+def least_prefill(params: None, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
     """The fewest tokens to prefill until this request answers: those before it, and its own that are not cached."""
-    return None, _lowest_then_least_busy(_real(observation.prefill_tokens) - _cached(observation), observation)
+    return None, _lowest(_real(seen.prefill_tokens) + _uncached(seen), seen)
 
 
-def prefix_affinity(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
-    """The most of this prompt cached, among the replicas that are not far over their share of the requests."""
-    cached, unfinished, slots = _cached(observation), _real(observation.unfinished), _real(observation.slots)
-    share = slots * jnp.where(slots > 0, unfinished, 0).sum(axis=0, keepdims=True) / slots.sum(axis=0, keepdims=True)
-    cost = jnp.where(unfinished <= GUARD_FACTOR * share + GUARD_REQUESTS, -cached, jnp.inf)
-    return None, _lowest_then_least_busy(cost, observation)
+def prefix_affinity(params: None, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
+    """Weighs the prefill that a cached prefix saves against the work that is already there, all in tokens.
+
+    A token to prefill delays this request and every other one on the replica. One in the queue delays only this one.
+    """
+    unfinished = _real(seen.unfinished)
+    cost = _real(seen.prefill_tokens) + _uncached(seen) * (1 + unfinished) + REQUEST_TOKENS * unfinished
+    return None, _lowest(cost / seen.speed, seen)

@@ -16,14 +16,14 @@ from jaxsched.dispatch.model.checks import MAX_JOBS, MAX_SECONDS, MAX_TOKENS, MA
 from jaxsched.dispatch.workloads import arrivals
 from jaxsched.dispatch.workloads.custom import JobFunction, UserJobs, call
 from jaxsched.dispatch.workloads.jobs import STEPS, Job
-from jaxsched.dispatch.workloads.prefixes import Prefixes, Sharing
-from jaxsched.dispatch.workloads.tokens import TokenRates, lognormal, with_tokens
+from jaxsched.dispatch.workloads.prefixes import Prefixes, PrefixTree
+from jaxsched.dispatch.workloads.tokens import TokenRates, TokenTable, lognormal, with_tokens
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.runtime import draws
 
 DAY = 86_400.0
-MAX_PREFIXES = 100_000
+MAX_PREFIXES = MAX_CLIENTS = 100_000
 TOKEN_FIELDS = ("input_tokens", "output_tokens", "tokens_cv", "prefixes", "prefix_tokens")
 
 
@@ -136,6 +136,8 @@ class Workload:
     With `input_tokens` and `output_tokens` the jobs are requests to a language model, and have no length. Their counts
     are log-normal, with those means and the coefficient of variation `tokens_cv`. With `prefixes`, the first
     `prefix_tokens` of each prompt are one of that many shared prefixes, drawn with equal chance.
+
+    With a `concurrency` the loop is closed: that many clients each send their next job when their last has ended.
     """
 
     rate: float = 25.0
@@ -156,6 +158,8 @@ class Workload:
     tokens_cv: float = 1.0
     prefixes: int = 0
     prefix_tokens: int = 0
+    token_table: TokenTable | None = None  # set by `of_tokens`
+    concurrency: int | None = None
 
     def __post_init__(self) -> None:
         check_number("rate", self.rate, 1e-7, 1e9)
@@ -184,6 +188,10 @@ class Workload:
         if not math.isclose(sum(self.mix.values()), 1, abs_tol=0.011):
             raise InputError(f"the shares of the job types must add up to 1, not {sum(self.mix.values()):g}")
         self._check_tokens()
+        if self.concurrency is not None:
+            check_number("concurrency", self.concurrency, 1, MAX_CLIENTS, whole=True)
+            if (self.rate, self.burstiness, self.cycle_amplitude) != (Workload.rate, 1, 0):
+                raise InputError("with a concurrency, jobs are sent as others end; give no rate, bursts or cycle")
 
     def _check_tokens(self) -> None:
         if self.input_tokens is None or self.output_tokens is None:
@@ -200,6 +208,8 @@ class Workload:
         check_number("tokens_cv", self.tokens_cv, 0, 10)
         check_number("prefixes", self.prefixes, 0, MAX_PREFIXES, whole=True)
         check_number("prefix_tokens, a part of input_tokens,", self.prefix_tokens, 0, self.input_tokens - 1, whole=True)
+        if self.prefixes and self.token_table:
+            raise InputError("prefixes are for log-normal counts; to replay shared prefixes, use a log with hash_ids")
         if bool(self.prefixes) != bool(self.prefix_tokens):
             raise InputError("prefixes and prefix_tokens go together: how many there are, and how long each is")
 
@@ -220,6 +230,13 @@ class Workload:
         mix = dict(zip(types, own.job_shares, strict=True))
         return cls(own.rate, jobs, mix, deadline, mean_length=own.mean_length, generator=own)
 
+    @classmethod
+    def of_tokens(cls, input_tokens: ArrayLike, output_tokens: ArrayLike, **others: Any) -> "Workload":
+        """Requests drawn from the rows of these two lists, with equal chance. `others` are a workload's arguments."""
+        table = TokenTable(input_tokens, output_tokens)
+        inputs, outputs = table.counts.mean(axis=1).tolist()
+        return cls(input_tokens=inputs, output_tokens=outputs, token_table=table, **others)
+
     @property
     def types(self) -> list[str]:
         """The names of the job types. A job's `type` is an index into them."""
@@ -234,12 +251,19 @@ class Workload:
         return self.input_tokens is not None
 
     @property
-    def sharing(self) -> Sharing | None:
-        return Sharing(1, self.prefix_tokens, self.prefixes) if self.prefixes else None
+    def sharing(self) -> PrefixTree | None:
+        return (
+            PrefixTree.of(np.zeros(self.prefixes), np.full(self.prefixes, self.prefix_tokens))
+            if self.prefixes
+            else None
+        )
 
     def settings(self) -> dict[str, Any]:
         """The fields as plain data, for a run's record. Unused features are left out, as in older records."""
         settings = {name: value for name, value in vars(self).items() if name != "generator"} | {"mix": dict(self.mix)}
+        del settings["token_table"], settings["rate" if self.concurrency else "concurrency"]
+        if self.token_table:
+            settings |= {"token_table": repr(self.token_table), "tokens_cv": None}
         if self.burst_jobs is None:
             del settings["burst_jobs"]
         if not self.cycle_amplitude:
@@ -259,7 +283,9 @@ class Workload:
         return self.rate * self.mean_length * shares
 
     def scaled(self, load: float) -> "Workload":
-        """The same jobs, arriving `load` times as fast."""
+        """The same jobs, arriving `load` times as fast, or from that many times the clients."""
+        if self.concurrency:
+            return replace(self, concurrency=max(round(self.concurrency * load), 1))
         return replace(
             self, rate=self.rate * load, cycle_seconds=self.cycle_seconds / load if self.cycle_amplitude else DAY
         )
@@ -272,7 +298,7 @@ class Workload:
         job = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.jobs, 0], *chunks)
         trace = Trace.of(job.gap.cumsum(dtype=np.float64), job.length, job.type, self.deadline, types=self.types)
         sharing = self.sharing
-        prefixes = sharing and Prefixes(np.stack(job.prefix.paths, 1), np.stack(job.prefix.ends, 1), sharing)
+        prefixes = sharing and Prefixes(job.prefix, sharing)
         return replace(trace, input_tokens=job.input_tokens, output_tokens=job.output_tokens, prefixes=prefixes)
 
     def _token_rates(self) -> TokenRates | None:
@@ -284,6 +310,7 @@ class Workload:
             cv=np.float32(self.tokens_cv),
             prefixes=np.int32(self.prefixes) if self.prefixes else None,
             prefix_tokens=np.int32(self.prefix_tokens),
+            table=self.token_table.arrays() if self.token_table else None,
         )
 
     @property

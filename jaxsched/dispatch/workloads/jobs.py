@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from jaxsched.dispatch.workloads.prefixes import Prefix, Sharing
+from jaxsched.dispatch.workloads.prefixes import PrefixTree
 from jaxsched.runtime import draws
 
 STEPS = 1024  # jobs of a stream in a chunk, which is drawn in one call and placed in another, for most runs
@@ -31,7 +31,7 @@ class Job(NamedTuple):
     # A request to a language model has these in place of a length. The counts are at least 1.
     input_tokens: Array | None = None
     output_tokens: Array | None = None
-    prefix: Prefix | None = None  # None if no two prompts begin alike
+    prefix: Array | None = None  # a node of the source's `sharing`; None if no two prompts begin alike
 
 
 class Source(Protocol):
@@ -51,8 +51,12 @@ class Source(Protocol):
         """Whether the jobs are requests to a language model, which have tokens and a length of 0."""
 
     @property
-    def sharing(self) -> Sharing | None:
+    def sharing(self) -> PrefixTree | None:
         """How their prompts share prefixes, if they do."""
+
+    @property
+    def concurrency(self) -> int | None:
+        """The clients of a closed loop, each of which sends its next job when its last has ended."""
 
     def demand(self) -> np.ndarray:
         """Length arriving a second, for each type."""
@@ -66,12 +70,11 @@ class JobFields(NamedTuple):
 
     estimates: bool
     tokens: bool
-    prefix_levels: int
+    prefixes: bool
 
     def blank(self) -> Job:
         real, whole = jnp.float32(0), jnp.int32(0)
-        tokens, levels = whole if self.tokens else None, (whole,) * self.prefix_levels
-        prefix = Prefix(levels, levels) if levels else None
+        tokens, prefix = whole if self.tokens else None, whole if self.prefixes else None
         return Job(real, real, whole, real, real if self.estimates else None, tokens, tokens, prefix)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from jaxsched.dispatch.model.checks import MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.jobs import Job
-from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, Sharing, shared_prefixes
+from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, PrefixTree, shared_prefixes
 from jaxsched.errors import InputError
 
 BLOCKS = 20
@@ -154,8 +154,12 @@ class Trace:
         return self.input_tokens is not None
 
     @property
-    def sharing(self) -> Sharing | None:
-        return None if self.prefixes is None else self.prefixes.sharing
+    def sharing(self) -> PrefixTree | None:
+        return None if self.prefixes is None else self.prefixes.tree
+
+    @property
+    def concurrency(self) -> None:
+        return None
 
     @property
     def mean_length(self) -> float:
@@ -197,7 +201,7 @@ class Trace:
         """All jobs in float32. The first gap is the mean one, which stands where a loop of the trace wraps around."""
         gap = np.diff(self.arrival, prepend=-self.arrival[-1] / self.jobs)
         deadline = np.broadcast_to(np.float32(np.inf), self.jobs) if self.deadline is None else self.deadline
-        tokens = self.input_tokens, self.output_tokens, None if self.prefixes is None else self.prefixes.columns()
+        tokens = self.input_tokens, self.output_tokens, None if self.prefixes is None else self.prefixes.nodes
         return Job(gap.astype(np.float32), self.length.astype(np.float32), self.type, deadline, None, *tokens)  # type: ignore[arg-type]
 
     def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
@@ -257,8 +261,12 @@ class Resampled:
         return self.trace.has_tokens
 
     @property
-    def sharing(self) -> Sharing | None:
+    def sharing(self) -> PrefixTree | None:
         return self.trace.sharing
+
+    @property
+    def concurrency(self) -> None:
+        return None
 
     def demand(self) -> np.ndarray:
         return self.trace.demand()

@@ -1,0 +1,1 @@
+"""The LLM model against measurements of real servers."""

@@ -1,0 +1,126 @@
+"""Simulate every public measurement with constants that were fitted without its model, and report the errors.
+
+Run `python -m eval.llm.accuracy`. It writes its tables to eval/results, the picture for the manual, and the range of
+speeds that `size --model` reports. No figure depends on the clock.
+"""
+
+import json
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import jaxsched as js
+from eval.llm import picture, routers
+from eval.llm.measurements import REQUESTS_PER_CLIENT, SHORTEST, colocated, measured, shared
+from jaxsched.dispatch.config import RunConfig
+from jaxsched.dispatch.model.llm.server import predicted_step
+from jaxsched.dispatch.policies.registry import FIXED
+from jaxsched.dispatch.simulate import simulate
+from jaxsched.report.summary import figures
+from train.llm_roofline import fit
+
+ROOT = Path(__file__).resolve().parents[2]
+LENGTHS, BLOCK = 256, 16
+
+
+@cache
+def constants_without(model: str) -> dict[str, float]:
+    return fit(colocated().query("model != @model"))
+
+
+def replicas(row: Any, count: int, ways: float, copies: float, **keys: Any) -> js.Group:
+    """With the engine's default limits, since few rows state theirs."""
+    names = "model", "gpu", "precision", "kv_precision", "engine"
+    keys |= {name: getattr(row, name) for name in names} | {"tensor_parallel": int(ways), "data_parallel": int(copies)}
+    group = js.Group(count, discipline="llm", **keys)
+    assert group.deployment
+    return replace(group, step=predicted_step(group.deployment, group.role, constants_without(row.model))._asdict())
+
+
+def clients(row: Any) -> js.Workload:
+    """A closed loop. At peak throughput, every request has a client of its own."""
+    shares = np.random.default_rng(0).uniform(SHORTEST if row.origin == "inferencex" else 1, 1, (2, LENGTHS))
+    inputs, outputs = np.round(shares * [[row.input_tokens], [row.output_tokens]])
+    concurrency = int(row.requests if row.table == "peak-throughput" else row.concurrency)
+    jobs = concurrency * (1 if row.table == "peak-throughput" else REQUESTS_PER_CLIENT)
+    return js.Workload.of_tokens(inputs, outputs, concurrency=concurrency, jobs=jobs)
+
+
+def light_load(row: Any) -> js.Trace:
+    """A few prompts, repeated at random at a steady rate."""
+    rng, count, tokens = np.random.default_rng(0), int(row.succeeded), round(row.input_tokens)
+    hashes = [[prompt] * (tokens // BLOCK) for prompt in rng.integers(row.distinct_prompts, size=count).tolist()]
+    arrival, sizes = np.sort(rng.uniform(0, count / row.rate, count)), np.full((count, 2), [tokens, row.output_tokens])
+    return js.Trace.of_tokens(arrival, *sizes.T, hash_ids=hashes, block_tokens=BLOCK)
+
+
+def predicted(row: Any) -> dict[str, float]:
+    """Empty if the product refuses the row's description, or cannot fit its requests."""
+    try:
+        if row.table == "disaggregated":
+            pools = {
+                role: (getattr(row, f"{role}_{name}") for name in ("num_workers", "tp_size", "attention_dp_size"))
+                for role in ("prefill", "decode")
+            }
+            groups = [replicas(row, int(count), *ways, role=role) for role, (count, *ways) in pools.items()]
+        elif row.table == "light-load":
+            limits = {"slots": int(row.max_num_seqs), "batch_tokens": int(row.max_num_batched_tokens)}
+            groups = [replicas(row, 1, row.tp, row.dp, **limits)]
+        else:
+            groups = [replicas(row, 1, row.tp, row.dp)]
+    except js.InputError:
+        return {}
+    source, fleet = light_load(row) if row.table == "light-load" else clients(row), js.Fleet(groups)
+    config = RunConfig(width=32 if fleet.is_split else 1)
+    values = figures(simulate([FIXED["least-request"]], source, fleet, config)[0], source, fleet).values
+    times = {f"our_{name}_ms": 1000 * values[f"mean_{name}"] for name in ("tpot", "ttft")}
+    return {} if values["too_large"] else times | {"our_output_tok_s": values["output_tokens_per_second"]}
+
+
+def predictions() -> pd.DataFrame:
+    split = measured("disaggregated").dropna(subset="concurrency").assign(mixture=True, vendor="nvidia")
+    table = pd.concat([colocated(), split], ignore_index=True)
+    table = table.join(pd.DataFrame(map(predicted, table.itertuples())))
+    theirs = shared("reference/aiconfigurator.csv").set_index("row").add_prefix("aiconfigurator_")
+    return table.join(theirs, on="row")
+
+
+def errors(table: pd.DataFrame) -> pd.DataFrame:
+    """Absolute relative errors, on all rows that we take and on those that AIConfigurator takes too."""
+    table = table.assign(kind=np.where(table["mixture"], "mixture", "dense"))
+    table.loc[table["table"] == "disaggregated", "kind"] = "split"
+    rows = []
+    for figure in "tpot_ms", "ttft_ms", "output_tok_s":
+        for (kind, vendor), given in table.dropna(subset=figure).groupby(["kind", "vendor"]):
+            both = given.reindex(columns=[f"our_{figure}", f"aiconfigurator_{figure}"])
+            ours, theirs = (both[name].div(given[figure]).sub(1).abs() for name in both)
+            row = {"figure": figure, "kind": kind, "vendor": vendor, "rows": len(given), "refused": ours.isna().sum()}
+            common = ours.notna() & theirs.notna()
+            named = {"": ours, "common_": ours[common], "aiconfigurator_": theirs[common]}
+            row |= {"common_rows": common.sum()}
+            rows.append(row | {f"{name}p{p}": x.quantile(p / 100) for name, x in named.items() for p in (50, 90)})
+    return pd.DataFrame(rows).round(3)
+
+
+def speed_ranges(table: pd.DataFrame) -> dict[str, list[float]]:
+    speed = (table["our_tpot_ms"] / table["tpot_ms"])[table["table"] != "disaggregated"]
+    kinds = {"dense": ~table["mixture"], "mixture": table["mixture"]}
+    return {kind: speed[rows].quantile([0.1, 0.9]).round(2).tolist() for kind, rows in kinds.items()}
+
+
+def main() -> None:
+    table = predictions()
+    results = {"llm-accuracy": errors(table), "llm-routers": routers.replayed(constants_without("llama-3-70b"))}
+    for name, result in results.items():
+        result.to_csv(ROOT / f"eval/results/{name}.csv", index=False)
+        print(result.to_string(index=False))
+    (ROOT / "jaxsched/dispatch/model/llm/speed_range.json").write_text(json.dumps(speed_ranges(table)) + "\n")
+    picture.predicted_against_measured(table).savefig(ROOT / "figures/llm-accuracy.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""The cheapest way to serve a language model within some SLOs, from its architecture and the prices of GPUs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxsched.api.cautions import oversized, warn
+from jaxsched.api.deployment_search import DeploymentSearch, fleet_of
+from jaxsched.api.judge import Judge, counting
+from jaxsched.api.policies import PolicyLike
+from jaxsched.api.setting import describe, named_policies, run_config
+from jaxsched.dispatch.analysis.load import check_suited
+from jaxsched.dispatch.model.checks import MAX_MACHINES, check_number
+from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.llm.architecture import architecture_of
+from jaxsched.dispatch.model.llm.gpus import gpu_of
+from jaxsched.dispatch.model.llm.roofline import speed_range
+from jaxsched.dispatch.model.slo import parse_slos
+from jaxsched.dispatch.simulate import Progress
+from jaxsched.dispatch.workloads.generated import Workload
+from jaxsched.dispatch.workloads.trace import Trace
+from jaxsched.errors import InputError
+from jaxsched.report.deployments import DeploymentData, deployment_row, deployment_text
+from jaxsched.report.results import Row
+from jaxsched.runtime import devices
+
+WAYS, ACROSS_NODES = (1, 2, 4, 8), 16  # of tensor parallelism; the last only for a model that needs it
+DEARER = 2  # a kind of deployment is given up at this many times the best price so far
+STREAMS = 4
+PLOTTED = (0.8, 1.25, 1.6, 2)  # sizes around each answer
+
+
+class Deployment(DeploymentData):
+    """What `deploy` found. `fleet` is the cheapest, or None, and `rows` has the keys of `size --model --json`."""
+
+    def __repr__(self) -> str:
+        return deployment_text(self)
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write the fleet file, the `vllm serve` commands, the tables, cost against latency and an HTML report."""
+        from jaxsched.report.deployment_page import save_deployment
+
+        save_deployment(self, folder, overwrite)
+
+
+def _kinds(gpu: str, price: float, keys: Mapping[str, Any]) -> tuple[list[Group], str]:
+    """A replica for each tensor parallelism at which the model fits this GPU, and why the last one did not."""
+    kinds: list[Group] = []
+    why = ""
+    for ways in *WAYS, ACROSS_NODES:
+        if ways == ACROSS_NODES and kinds:
+            break
+        try:
+            kinds.append(Group(1, price=ways * price, discipline="llm", gpu=gpu, tensor_parallel=ways, **keys))
+        except InputError as error:
+            why = why if "fit" in why and "fit" not in str(error) else str(error)
+    return kinds, why
+
+
+def _all_kinds(gpus: Mapping[str, float], keys: Mapping[str, Any]) -> tuple[dict[str, list[Group]], list[str]]:
+    """By GPU, with a note on each that cannot hold the model."""
+    kinds, notes = {}, []
+    for gpu, price in gpus.items():
+        gpu_of(gpu)
+        check_number(f"the price of an hour of {gpu}", price, 1e-6, 1e6)
+        found, why = _kinds(gpu, price, keys)
+        if found:
+            kinds[gpu] = found
+        else:
+            notes.append(f"on {gpu}, {why}")
+    if not kinds:
+        raise InputError("; ".join(notes) or "name a GPU and the price of its hour, such as --gpu h100=2.5")
+    return kinds, [f"O{note[1:]}." for note in notes]
+
+
+def deploy(
+    slo: str | Sequence[str],
+    model: str,
+    gpus: Mapping[str, float],
+    workload: Workload | Trace,
+    *,
+    policy: PolicyLike | None = None,
+    precision: str | None = None,
+    kv_precision: str = "bf16",
+    spare: int = 0,
+    max_machines: int = 1024,
+    streams: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    progress: Progress | None = None,
+) -> Deployment:
+    """The cheapest vLLM deployment of `model` that meets every SLO, on any of the `gpus` at their prices for an hour.
+
+    It searches tensor parallelism, the number of replicas, and whether prefill and decoding have replicas of their
+    own. `model`, `precision` and `kv_precision` are as in a fleet file, and `slo` as for `size`. The router is
+    `prefix-affinity` if prompts share prefixes and else `least-request`. Each pool gets `spare` more replicas.
+    """
+    slos = parse_slos(slo)
+    check_number("max_machines", max_machines, 2, MAX_MACHINES // 2, whole=True)
+    check_number("spare", spare, 0, max_machines, whole=True)
+    architecture = architecture_of(model)
+    kinds, notes = _all_kinds(gpus, {"model": model, "precision": precision, "kv_precision": kv_precision})
+    colocated = [kind for some in kinds.values() for kind in some]
+    example = Fleet(colocated[:1])
+    check_suited(workload, example)
+    ((router, seeds),) = named_policies(
+        policy or ("prefix-affinity" if workload.sharing else "least-request"), example
+    ).items()
+    config = counting(
+        run_config(workload, streams or (None if isinstance(workload, Trace) else STREAMS), seed=seed), slos
+    )
+    search = DeploymentSearch(Judge(seeds, workload, slos, config, None), max_machines)
+    rows: list[Row] = []
+    fleets: list[Fleet] = []
+
+    def record(groups: Sequence[Group], found: Fleet | None) -> None:
+        figures = search.judge.run(found, to_the_end=True) if found else None
+        whole = found and fleet_of(found.groups, [group.count + spare for group in found.groups])
+        rows.append(deployment_row(groups, whole, figures))
+        fleets.extend([found] if found else [])
+        if progress:
+            progress(len(rows), len(colocated) + len(kinds))
+
+    def budget() -> float:
+        return DEARER * min((fleet.price for fleet in fleets), default=math.inf)
+
+    with devices.use(device):
+        for kind in sorted(colocated, key=lambda kind: search.least_price([kind])):
+            record([kind], search.colocated(kind, budget()))
+        for some in kinds.values():
+            record([replace(some[0], role="prefill")], search.split(some, budget()))
+        rows.sort(key=lambda row: (row["price"] or math.inf, row["layout"] != "colocated"))
+        best = min(
+            fleets,
+            key=lambda fleet: (fleet.price + spare * sum(g.price for g in fleet.groups), fleet.is_split),
+            default=None,
+        )
+        ends = [search.at_speed(best, speed) for speed in speed_range(architecture)[::-1]] if best else []
+
+    def curves() -> list[Row]:
+        sizes = ((fleet, round(fleet.machines * factor)) for fleet in fleets for factor in (1, *PLOTTED))
+        around = dict.fromkeys((fleet, size) for fleet, size in sizes if len(fleet.groups) <= size <= max_machines)
+        with devices.use(device):
+            resized = (fleet.resized(size) for fleet, size in around)
+            return [deployment_row(one.groups, one, search.judge.run(one, to_the_end=True)) for one in resized]
+
+    settings, more = describe(workload, best or example, config)
+    settings |= {"slo": ", ".join(map(str, slos)), "model": model, "gpus": dict(gpus), "policy": router, "spare": spare}
+    warned = warn(oversized([search.judge.run(best) or {}] if best else []))
+    answer = best and fleet_of(best.groups, [group.count + spare for group in best.groups])
+    counts = [end.machines + spare * len(end.groups) if end else None for end in ends]
+    return Deployment(rows, settings, [*notes, *more], warned, answer, counts, curves)

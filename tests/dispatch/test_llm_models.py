@@ -1,0 +1,111 @@
+"""Step times and caches from a model's config and a GPU's data sheet, against published sizes and measurements."""
+
+import json
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import jaxsched as js
+from jaxsched.dispatch.model.llm.architecture import architecture_of
+
+SMALL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
+SMALL |= {"intermediate_size": 100, "vocab_size": 1000, "rope_scaling": None}
+
+
+def group(model="llama-3.1-70b", gpu="h100", **keys):
+    return js.Group(1, discipline="llm", model=model, gpu=gpu, **keys)
+
+
+@pytest.mark.parametrize(
+    ("model", "billions"),
+    [
+        ("meta-llama/Llama-3.1-70B-Instruct", 70.6),
+        ("mixtral-8x7b", 46.7),
+        ("google/gemma-3-27b-it", 27.0),
+        ("qwen2.5-72b", 72.7),
+        ("qwen3-32b", 32.8),
+        ("qwen3-30b-a3b", 30.5),
+        ("qwen3.5-397b-a17b", 397),
+        ("gpt-oss-20b", 20.9),
+        ("deepseek-r1", 671),
+    ],
+)
+def test_a_model_has_the_parameters_on_its_card(model, billions):
+    assert architecture_of(model).parameters / 1e9 == pytest.approx(billions, rel=0.003)
+
+
+def test_the_known_names_are_their_published_configs(shared):
+    sizes = pd.read_csv(shared / "data/llm/models.csv").set_index("model")
+    for path in (shared / "data/llm/configs").iterdir():
+        model, size = architecture_of(str(path)), sizes.loc[path.stem]
+        assert model == architecture_of(path.stem)
+        assert (model.expert_parameters, model.kv_width) == (size["expert_params"], size["kv_values_per_token_layer"])
+        assert model.layers - model.window_layers - model.linear_layers == size["full_attention_layers"]
+
+
+def test_the_cache_is_as_large_as_vllm_reported():
+    assert group(tensor_parallel=4).server.kv_tokens == pytest.approx(461_376, rel=0.02)
+    assert group("llama-3.1-8b", "rtx4090").server.kv_tokens == pytest.approx(41_408, rel=0.03)
+    halved = group(tensor_parallel=4, kv_precision="fp8").server
+    assert halved.kv_tokens == pytest.approx(2 * group(tensor_parallel=4).server.kv_tokens, abs=2)
+
+
+def test_kv_heads_are_copied_and_a_window_is_charged_once():
+    def kv_token(model, ways):
+        return group(model, "b300", tensor_parallel=ways, precision="fp4").server.step.kv_token
+
+    assert kv_token("qwen3-235b-a22b", 2) == 2 * kv_token("qwen3-235b-a22b", 4) == 2 * kv_token("qwen3-235b-a22b", 8)
+    assert group("gpt-oss-120b", tensor_parallel=2).server.request_tokens == 128 + 8  # half its layers have a window
+
+
+def test_a_batch_reads_only_the_experts_that_it_touches():
+    step = group("qwen3-235b-a22b", "h200", tensor_parallel=8).server.step
+    reads = [step.seconds(0, batch) - step.base - step.sequence * batch for batch in (1, 2, 1000)]
+    assert reads == pytest.approx([step.experts * share for share in (8 / 128, 1 - (120 / 128) ** 2, 1)])
+
+
+def test_the_gpu_sets_vllms_limits_and_a_given_key_wins():
+    limits = [group("qwen3-8b", gpu).server[:2] for gpu in ("l40s", "a100", "h100", "b200")]
+    assert limits == [(256, 2048), (256, 2048), (1024, 8192), (1024, 16384)]
+    given = group("qwen3-8b", slots=1, batch_tokens=7, kv_tokens=99, step="llama-3.1-8b-rtx4090")
+    assert (*given.server[:3], given.server.step.attention) == (1, 7, 99, 0)
+
+
+def test_a_fleet_file_finds_a_config_beside_it_and_is_written_to_need_none(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (config := tmp_path / "mine/config.json").write_text(json.dumps({"text_config": SMALL}))
+    gpu = "gpu = { memory_gb = 16, bandwidth_gb_s = 300, bf16_tflops = 60 }"
+    (tmp_path / "a.toml").write_text(f'[[group]]\ncount = 2\ndiscipline = "llm"\nmodel = "mine"\nslots = 1\n{gpu}')
+    js.write_fleet(fleet := js.read_fleet(tmp_path / "a.toml"), tmp_path / "b.toml")
+    config.unlink()
+    assert js.read_fleet(tmp_path / "b.toml") == fleet
+    assert architecture_of(fleet.groups[0].model).parameters == 2 * (4 * 64 * 64 + 3 * 64 * 100) + 2 * 64 * 1000
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, r"does not fit: in bf16 on 1 GPU its weights take 141\.1 GB"),
+        ({"tensor_parallel": 3}, "does not divide"),
+        ({"tensor_parallel": 4, "data_parallel": 2}, "has none"),
+        ({"model": "llama-9"}, "neither a config.json nor a known name"),
+        ({"model": SMALL | {"model_type": "mamba"}}, "'mamba' is not understood"),
+        ({"model": SMALL | {"layer_types": ["conv"]}}, "'conv' are not understood"),
+        ({"model": SMALL | {"hidden_size": None}}, "hidden_size is missing"),
+        ({"model": SMALL | {"quantization_config": {"quant_method": "bitsandbytes"}}}, "give a precision"),
+        ({"gpu": "h900"}, "'h900' is unknown"),
+        ({"gpu": {"memory_gb": 80}}, "gpu.bandwidth_gb_s is missing"),
+        ({"gpu": None}, "model needs a gpu"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_with_its_cause(keys, message):
+    with pytest.raises(js.InputError, match=message):
+        group(**keys)
+
+
+def test_roles_come_in_pairs():
+    both = group("qwen3-8b")
+    for roles in ["prefill"], ["decode", "both"], ["prefill", "decode", "both"]:
+        with pytest.raises(js.InputError, match="role"):
+            js.Fleet([replace(both, role=role) for role in roles])
