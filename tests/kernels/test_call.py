@@ -74,7 +74,7 @@ def test_under_vmap_in_a_scan_and_in_another_kernel(axes, streams):
     ("function", "lack"),
     [
         (lambda x: jnp.fft.fft(x).real, "the type complex64"),
-        (lambda x: jnp.arctan2(x, 2.0), "the primitive atan2"),
+        (lax.lgamma, "the primitive lgamma"),
         (lambda x: jax.debug.callback(len, x) or x, "the side effect of debug_callback"),
     ],
 )

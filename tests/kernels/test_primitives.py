@@ -101,9 +101,12 @@ def test_exact_operations_on_all_pairs_of_edge_values(dtype):
 
 def smooth_functions(x, y):
     names = ["log", "log1p", "exp", "exp2", "expm1", "tanh", "logistic", "rsqrt"]
+    names += ["atan", "asin", "acos", "atanh", "cbrt"]
     names += ["sin", "cos", "tan", "erf", "erfc"] * (x.dtype == np.float32)
     return {name: getattr(lax, name)(x) for name in names} | {
         "pow": x**y,
+        "atan2": lax.atan2(x, y),
+        "hyperbolic": (lax.sinh(x / 4), lax.cosh(x / 4)),
         "whole": (x**-2, x**0, x**5),
         "log2": jnp.log2(x),
     }

@@ -144,6 +144,17 @@ def sine(x: Array, quarter_turns: int = 0) -> Array:
     return jnp.where(halves / 2 == lax.floor(halves / 2), value, -value).astype(np.float32)
 
 
+def atan2(y: Array, x: Array) -> Array:
+    """The angle is cut down to an eighth of a turn, and halved three times for the series."""
+    small, large = jnp.minimum(abs(x), abs(y)), jnp.maximum(abs(x), abs(y))
+    t = jnp.where(small == large, (small > 0).astype(x.dtype), small / large)
+    for _ in range(3):
+        t = t / (1 + lax.sqrt(1 + t * t))
+    angle = 8 * t * _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(8, -1, -1)])
+    angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return jnp.copysign(jnp.where(bits(x) < 0, math.pi - angle, angle), y)
+
+
 def erfc(x: Array) -> Array:
     """exp(-x^2) times a smooth factor, which is interpolated here in t = 2 / (2 + |x|)."""
     from scipy.special import erfcx
