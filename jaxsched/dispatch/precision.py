@@ -49,6 +49,12 @@ class Precise(NamedTuple):
         # The minimum also keeps a product from fusing into the sum, where it could round differently in each use.
         return Precise(*add_exactly(self.value, self.residue, jnp.minimum(term, NEVER)))
 
+    def summed(self, term: ArrayLike) -> "Precise":
+        """A quicker `plus` for totals (Kahan's). It may round the term, so moments that should coincide would not."""
+        term = term + self.residue
+        value = self.value + term
+        return Precise(value, term - (value - self.value))
+
     def minus(self, other: "Precise") -> Array:
         return (self.value - other.value) + (self.residue - other.residue)
 

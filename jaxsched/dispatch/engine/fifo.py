@@ -110,10 +110,10 @@ class Fifo:
             put(state.slots, row_if(runs, machine), slots.with_job(now, job, own_pace, outcome.response)),
             queues,
             state.finished and Finished.none(fleet),
-            state.busy.plus(outcome.execution),
+            state.busy.summed(outcome.execution),
             NOUGHT
             if fleet.has_watts is None
-            else state.busy_energy.plus(outcome.execution * get(_slot_watts(fleet), machine)),
+            else state.busy_energy.summed(outcome.execution * get(_slot_watts(fleet), machine)),
         )
         return state, on_end(carry, Ended(stream.asked_job, now.value, job, outcome, np.int32(1)))
 

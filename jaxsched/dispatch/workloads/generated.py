@@ -21,6 +21,7 @@ from jaxsched.dispatch.workloads.tokens import TokenRates, TokenTable, lognormal
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.runtime import draws
+from jaxsched.runtime.kernels.call import kernel
 
 DAY = 86_400.0
 MAX_PREFIXES = MAX_CLIENTS = 100_000
@@ -107,7 +108,9 @@ def draw_job(rates: Rates, law: Law, seed: ArrayLike, stream: Array, index: Arra
 def _draw_table(rates: Rates, law: Law, seed: Array, streams: Array, start: Array, steps: int, jobs: Any = None) -> Job:
     """Jobs [steps, streams] from `start` on. If the streams end after so many `jobs`, the first has no gap."""
     index = start + jnp.arange(steps, dtype=jnp.int32)
-    job = jax.vmap(jax.vmap(partial(draw_job, rates, law, seed), (0, None)), (None, 0))(streams, index)
+    pairs = (both.ravel() for both in jnp.meshgrid(jnp.asarray(streams, jnp.int32), index))
+    job = kernel(partial(draw_job, rates, law, seed))(*pairs)  # in a kernel, like a run's, so that no bit differs
+    job = jax.tree.map(lambda field: field.reshape(steps, -1), job)
     if jobs is None:
         return job
     real = (index < jobs)[:, None]
