@@ -24,10 +24,12 @@ def with_simpy(gap: np.ndarray, execution: np.ndarray, slots: int = 1, least_req
         responses.append(env.now - start)
 
     def source() -> Generator[Any, Any, None]:
+        machine = -1
         for wait, seconds in zip(gap.tolist(), execution.tolist(), strict=True):
             yield env.timeout(wait)
             if least_request:
-                machine = unfinished.index(min(unfinished))
+                turns = [*machines[machine + 1 :], *machines[: machine + 1]]
+                machine = min(turns, key=unfinished.__getitem__)
             else:
                 now = env.now
                 finish = [max(free, now) + own for free, own in zip(free_at, seconds, strict=True)]

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation, Policy
-from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS, ROUTERS
+from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS, NEWER, ROUTERS
 from jaxsched.errors import InputError
 from jaxsched.runtime.runs import SETTINGS
 
@@ -92,7 +92,7 @@ def load_trained(policy: PolicyLike) -> Trained | None:
     folder, _, code = str(policy).rpartition("@")
     if not (folder and ".py:" in code and (Path(folder) / SETTINGS).is_file()):
         folder, code = str(policy), ""
-    if policy in (*POLICIES, *ROUTERS) or not Path(folder).is_dir():
+    if policy in (*POLICIES, *NEWER, *ROUTERS) or not Path(folder).is_dir():
         return None
     from jaxsched.learn.training import load_run
 
@@ -110,7 +110,7 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
     if callable(policy):
         return [_from_function(policy)]
     if isinstance(policy, str):
-        if built_in := FIXED.get(policy) or ROUTERS.get(policy):
+        if built_in := (FIXED | NEWER | ROUTERS).get(policy):
             return [built_in]
         # Flax and Optax are imported only for a network: they would add a second to every command.
         if policy == "scorer":
@@ -121,5 +121,5 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
         if path.endswith(".py"):
             return [_from_file(path, name)]
     raise InputError(
-        f"unknown policy {str(policy)!r}; choose from {', '.join([*POLICIES, *ROUTERS])}, a run folder, or FILE.py:NAME"
+        f"unknown policy {str(policy)!r}; choose from {', '.join([*POLICIES, *NEWER, *ROUTERS])}, a run folder, or FILE.py:NAME"
     )

@@ -9,6 +9,7 @@ TINY = 1e-30  # acts as 0, but compiles what any other number does
 FEATURES = (
     *("shared", "max_jobs", "priority", "queue_limit", "timeout", "outages", "random_outages"),
     *("client_timeout", "retries", "budget", "schedule", "target"),
+    *("ejection", "breaker", "drain_limit", "zero"),
 )
 
 
@@ -61,18 +62,25 @@ def random_case(seed, features, on_grid=False):
     causes = ["rejected", "timed_out", "failed"]
     client |= given("retries", retry_on=one_of(causes, causes, causes[1:], causes[::2]))
     client |= given("budget", budget=one_of(0, 0.1, 0.2, 0.25, 2), budget_burst=one_of(1, 3, 20))
+    client |= given("ejection", eject_after=one_of(1, 2, 4), eject_for=one_of(0.5, 2), max_eject_for=one_of(1, 5))
+    client |= given("ejection", eject_interval=one_of(0.25, 1), max_ejected_percent=one_of(10, 50, 100))
+    if "breaker" in features:
+        client |= {"max_requests": one_of(4, 10, 99), "max_pending": one_of(1, 5, 99)}
+        client |= given("retries", max_active_retries=one_of(1, 3, 99))
     fleet |= {"client": js.Client(**client)} if client else {}
 
     # Like Kubernetes' own defaults, these times are often multiples of the period.
     period = one_of(0.5, 1, 2)
     steps = [(moment, int(rng.integers(1, MACHINES + 1))) for moment in (0, one_of(2, seconds(1, 4)), 6, 9)]
+    steps = [(moment, 0 if "zero" in features and moment == 6 else machines) for moment, machines in steps]
     scaling = given("schedule", schedule=steps, repeat=one_of(None, 12, seconds(9.5, 12)))
     scaling |= given("target", target=rng.uniform(0.3, 0.9), initial=one_of(None, 2, 3), period=period)
     scaling |= given("target", tolerance=one_of(0.03, 0.11), stabilization=one_of(0, 2 * period, seconds(0, 8)))
     scaling |= given("target", up_machines=one_of(1, 4), up_percent=one_of(0, 50, 100), down_machines=one_of(None, 1))
+    scaling |= given("target", request=one_of(None, 0.75)) | given("drain_limit", drain_limit=one_of(0, seconds(0, 2), 99))
     if scaling:
         startup = one_of(0, period, seconds(0, 3))
-        fleet |= {"autoscale": js.Autoscale(startup=startup, min_machines=one_of(1, 2), **scaling)}
+        fleet |= {"autoscale": js.Autoscale(startup=startup, min_machines=0 if "zero" in features else one_of(1, 2), **scaling)}
 
     gaps = rng.exponential(0.25, JOBS) * np.repeat(rng.choice([0.2, 1, 2.5], JOBS // 10), 10)
     gaps = np.floor(8 * gaps) / 8 if on_grid else gaps

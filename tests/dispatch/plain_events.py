@@ -18,7 +18,8 @@ from jaxsched.runtime import draws
 
 NEVER = math.inf
 # The order of events at the same moment.
-COMPLETION, SCHEDULED, RANDOM, NOTICE, STARTUP, STEP, PERIOD, RESIZE, FAILURE, RELEASE, TIMER, ARRIVAL = range(12)
+COMPLETION, SCHEDULED, RANDOM, NOTICE, STARTUP, STEP, PERIOD, RESIZE, DRAINED, SWEEP = range(10)
+FAILURE, RELEASE, TIMER, ARRIVAL = range(10, 14)
 
 
 def random_words(seed, stream, purpose, rows, columns):
@@ -54,18 +55,26 @@ class Machine:
     changed: float = 0.0  # when it last went down or came up
     wanted: bool = True
     starts_serving: float = NEVER  # while it is starting
+    stops: float = NEVER  # while it drains
+    failures: int = 0  # in a row
+    ejections: int = 0
+    ejected_until: float | None = None
 
     @property
     def down(self):
         return self.scheduled_down or self.random_down
 
     @property
-    def in_service(self):
-        return self.wanted and self.starts_serving == NEVER and not self.known_down
+    def started(self):
+        return self.wanted and self.starts_serving == NEVER
 
     @property
-    def usable(self):
-        return self.in_service and len(self.attempts) < (self.group.max_jobs or NEVER)
+    def in_service(self):
+        return self.started and not self.known_down
+
+    @property
+    def has_room(self):
+        return len(self.attempts) < (self.group.max_jobs or NEVER)
 
     @property
     def running(self):
@@ -83,32 +92,41 @@ class Machine:
 class Autoscaler:
     def __init__(self, rules, machines):
         self.rules, self.most, self.periods, self.steps = rules, machines, 1, 1
-        self.least = max(rules.min_machines, rules.schedule[0][1] if rules.schedule else 1)
+        self.least = self.at_least(rules.schedule[0][1]) if rules.schedule else rules.min_machines
+        self.may_idle = 0 in ([self.at_least(machines) for _, machines in rules.schedule] or [self.least])
         self.wanted = max(rules.initial or machines, self.least) if rules.target else self.least
         self.recommendations = [(0.0, self.wanted)]
         self.busy = self.serving = 0.0  # machine-seconds in this period
+
+    def at_least(self, machines):
+        return machines if self.rules.min_machines == 1 else max(machines, self.rules.min_machines)
+
+    @property
+    def steps_on(self):
+        return bool(self.rules.schedule and (self.rules.repeat or self.steps < len(self.rules.schedule)))
 
     def events(self, ready):
         rules = self.rules
         if rules.target:
             yield self.periods * rules.period, (PERIOD,), partial(self.end_period, ready)
-        if rules.schedule and (rules.repeat or self.steps < len(rules.schedule)):
+        if self.steps_on:
             rounds, index = divmod(self.steps, len(rules.schedule))
             moment, machines = rules.schedule[index]
             yield rounds * (rules.repeat or 0) + moment, (STEP,), partial(self.take_step, machines)
 
     def take_step(self, machines):
         self.steps += 1
-        self.least = max(self.rules.min_machines, machines)
+        self.least = self.at_least(machines)
         self.wanted = max(self.wanted, self.least) if self.rules.target else self.least
 
     def recommend(self, ready):
         if not ready or not self.serving:
             return self.wanted
-        ratio, tolerance = self.busy / self.serving / self.rules.target, self.rules.tolerance
+        percent, tolerance = math.floor(100 * self.busy / self.serving + 0.001), self.rules.tolerance
+        ratio = percent / 100 / self.rules.target
         if abs(ratio - 1) <= tolerance or (ratio > 1 and ratio * ready / self.wanted <= 1 + tolerance):
             return self.wanted
-        return math.ceil(ready * ratio - 0.001)
+        return max(math.ceil(ready * ratio - 0.001), self.busy > 0)
 
     def end_period(self, ready):
         rules, now, current, advice = self.rules, self.periods * self.rules.period, self.wanted, self.recommend(ready)
@@ -129,7 +147,8 @@ class Run:
     the jobs in the order that their fates fell, each with the number of decisions before.
     """
 
-    def __init__(self, trace, fleet, choose, seed=0, stream=0):
+    def __init__(self, trace, fleet, choose, seed=0, stream=0, panic_threshold=0, draws_full=False):
+        self.panic_threshold, self.draws_full, self.passed_over, self.sweeps = panic_threshold, draws_full, [], 0
         self.trace, self.fleet, self.choose, self.client = trace, fleet, choose, fleet.client or js.Client()
         groups = [group for group in fleet.groups for _ in range(group.count)]
         first, second = random_words(seed, stream, "outage", len(groups), 1024)
@@ -159,10 +178,30 @@ class Run:
         while self.arrived < trace.jobs or self.backing_off or self.attempts():
             moment, _, happen = min(self.events(), key=lambda event: (max(event[0], self.now), event[1]))
             self.pass_time(max(moment, self.now))
+            were_open = self.open()
             happen()
+            if self.open() != were_open:
+                self.passed_over = []
+            if self.queue and self.scaler and self.scaler.rules.target:
+                self.scaler.wanted = max(self.scaler.wanted, 1)
 
     def attempts(self):
         return self.queue + [attempt for machine in self.machines for attempt in machine.attempts]
+
+    def open(self):
+        started = [machine for machine in self.machines if machine.started]
+        healthy = [machine for machine in started if machine.in_service and machine.ejected_until is None]
+        return started if len(healthy) < self.panic_threshold * len(started) else healthy
+
+    def with_room(self):
+        return [machine for machine in self.open() if machine.has_room]
+
+    def hopeless(self):
+        """Whether no machine is open, and none is on its way in a fleet that has scaled to zero."""
+        scaler = self.scaler
+        if not scaler or not scaler.may_idle or any(machine.started for machine in self.machines):
+            return not self.open()
+        return not (scaler.wanted or scaler.rules.target or scaler.steps_on)
 
     def events(self):
         """Each event's moment, its rank among those at that moment, and what happens."""
@@ -176,6 +215,7 @@ class Run:
             if machine.down != machine.known_down:
                 yield machine.changed + fleet.detection_delay, (NOTICE,), partial(self.notice, machine)
             yield machine.starts_serving, (STARTUP,), partial(setattr, machine, "starts_serving", NEVER)
+            yield machine.stops, (DRAINED,), partial(self.stop, machine)
             for one in machine.attempts:
                 if one.doomed:
                     yield now, (FAILURE, machine.number, one.job), partial(self.drop, one, "failed")
@@ -184,7 +224,9 @@ class Run:
             yield from self.scaler.events(ready)
             if (surplus := sum(machine.wanted for machine in self.machines) - self.scaler.wanted) != 0:
                 yield now, (RESIZE,), self.remove_machine if surplus > 0 else self.add_machine
-        if self.queue and (not ready or any(machine.usable for machine in self.machines)):
+        if self.client.eject_after:
+            yield (self.sweeps + 1) * self.client.eject_interval, (SWEEP,), self.sweep
+        if self.queue and (self.hopeless() or set(self.with_room()) - set(self.passed_over)):
             yield now, (RELEASE,), self.release
         for one in self.attempts():
             rank = TIMER, one.job, not one.orphan
@@ -212,7 +254,7 @@ class Run:
                     self.joules += seconds * (group.idle_watts + (group.busy_watts - group.idle_watts) * utilization)
             if self.scaler and machine.in_service:
                 self.scaler.serving += seconds
-                self.scaler.busy += seconds * utilization
+                self.scaler.busy += seconds * utilization * group.slots / (self.scaler.rules.request or group.slots)
 
     # The way of a job.
 
@@ -234,32 +276,39 @@ class Run:
 
     def reach_balancer(self, job):
         attempt = Attempt(job, self.now)
-        if not any(machine.in_service for machine in self.machines):
+        if self.hopeless():
             self.lose(job, "failed")
-        elif any(machine.usable for machine in self.machines):
-            self.send(attempt)
+        elif usable := self.open() if self.draws_full else self.with_room():
+            self.send(attempt, usable)
+        else:
+            self.hold(attempt)
+
+    def hold(self, attempt):
+        if self.draws_full and not self.queue:
+            self.passed_over = self.with_room()
+        if len(self.queue) >= (self.client.max_pending or NEVER):
+            self.settle(attempt.job, "rejected", self.now)
         elif self.fleet.queue_limit is not None and len(self.queue) >= self.fleet.queue_limit:
-            self.lose(job, "rejected")
+            self.lose(attempt.job, "rejected")
         else:
             self.enter(attempt, self.queue)
 
     def release(self):
         attempt = min(self.queue, key=lambda one: one.entered)
         self.queue.remove(attempt)
-        if any(machine.in_service for machine in self.machines):
-            self.send(attempt)
-        else:
+        if self.hopeless():
             self.lose(attempt.job, "failed")
+        else:
+            self.send(attempt, [machine for machine in self.with_room() if machine not in self.passed_over])
 
     def execution(self, job, machine):
         own, other = self.type_of(job), machine.group.type
         slowdown = self.fleet.slowdown.get(own, {}).get(other, 2 if own and other and own != other else 1)
         return self.trace.length[job] * slowdown / machine.group.speed
 
-    def ask(self, job):
+    def ask(self, job, usable):
         """The machine that the job's attempt goes to."""
         machines, trace = self.machines, self.trace
-        usable = [machine for machine in machines if machine.usable]
         usable = [machine for machine in usable if machine.number != self.last_machine[job]] or usable
         for machine in machines:
             if not machine.attempts:
@@ -285,14 +334,23 @@ class Run:
             return machines[choice]
         return min(usable, key=lambda machine: len(machine.attempts) / machine.group.slots)
 
-    def send(self, attempt):
-        fleet, job, machine = self.fleet, attempt.job, self.ask(attempt.job)
+    def send(self, attempt, usable):
+        on_machines = sum(not one.orphan for machine in self.machines for one in machine.attempts)
+        if on_machines >= (self.client.max_requests or NEVER):
+            self.settle(attempt.job, "rejected", self.now)
+            return
+        fleet, job, machine = self.fleet, attempt.job, self.ask(attempt.job, usable)
+        if not machine.has_room:
+            self.hold(attempt)
+            return
         self.last_machine[job] = machine.number
+        if machine.down and (machine.known_down or not fleet.silent_outages):
+            self.lose(job, "failed", machine)
+            return
         if fleet.queue_limit is not None and len(machine.attempts) >= machine.group.slots + fleet.queue_limit:
-            self.lose(job, "rejected")
+            self.lose(job, "rejected", machine)
             return
         attempt.machine, attempt.sent, attempt.remaining = machine, self.now, self.execution(job, machine)
-        attempt.doomed = machine.down and not fleet.silent_outages
         start = max(min(machine.forecast), self.now)
         if fleet.timeout is None or machine.group.discipline == "shared" or start <= attempt.began + fleet.timeout:
             machine.forecast[np.argmin(machine.forecast)] = start + attempt.remaining
@@ -310,28 +368,33 @@ class Run:
             self.queue.remove(attempt)
             return
         machine.attempts.remove(attempt)
+        self.passed_over = [other for other in self.passed_over if other is not machine]
         self.start_waiting(machine)
 
     def complete(self, attempt):
         self.take_out(attempt)
         attempt.machine.responses.append(self.now - attempt.sent)
         if not attempt.orphan:
+            attempt.machine.failures = 0
             self.settle(attempt.job, "completed", attempt.started)
 
     def drop(self, attempt, cause):
         self.take_out(attempt)
         if not attempt.orphan:
-            self.lose(attempt.job, cause)
+            self.lose(attempt.job, cause, attempt.machine)
 
     def give_up(self, attempt):
         if attempt.machine is None or self.client.cancels:
             self.take_out(attempt)
         attempt.orphan = True
-        self.lose(attempt.job, "timed out")
+        self.lose(attempt.job, "timed out", attempt.machine)
 
-    def lose(self, job, cause):
+    def lose(self, job, cause, machine=None):
         client = self.client
-        affordable = client.budget is None or self.budget >= 1
+        if machine and client.eject_after:
+            self.count_failure(machine)
+        active = len(self.backing_off) + sum(self.retries[one.job] > 0 for one in self.attempts() if not one.orphan)
+        affordable = (client.budget is None or self.budget >= 1) and active < (client.max_active_retries or NEVER)
         if cause.replace(" ", "_") not in client.retry_on or self.retries[job] >= client.retries or not affordable:
             self.settle(job, cause, self.now)
             return
@@ -373,10 +436,33 @@ class Run:
         if machine.down:
             self.doom(machine)
 
+    def count_failure(self, machine):
+        client, started = self.client, [one for one in self.machines if one.started]
+        machine.failures = (machine.failures + 1) % client.eject_after
+        ejected = sum(one.ejected_until is not None for one in started)
+        if machine.failures or machine.ejected_until or 100 * ejected >= client.max_ejected_percent * len(started):
+            return
+        longest = max(client.max_eject_for, client.eject_for)
+        machine.ejections += machine.ejections * client.eject_for < longest + client.eject_for
+        machine.ejected_until = self.now + min(machine.ejections * client.eject_for, longest)
+
+    def sweep(self):
+        self.sweeps += 1
+        for machine in self.machines:
+            if machine.ejected_until is None:
+                machine.ejections = max(machine.ejections - 1, 0)
+            elif machine.ejected_until <= self.now:
+                machine.ejected_until, machine.failures = None, 0
+
+    def stop(self, machine):
+        machine.stops = NEVER
+        self.doom(machine)
+
     def add_machine(self):
         machine = min((one for one in self.machines if not one.wanted), key=lambda one: one.known_down)
-        machine.wanted, machine.starts_serving = True, self.now + self.fleet.autoscale.startup
+        machine.wanted, machine.starts_serving, machine.stops = True, self.now + self.fleet.autoscale.startup, NEVER
 
     def remove_machine(self):
         machine = min((one for one in self.machines[::-1] if one.wanted), key=lambda one: one.in_service)
-        machine.wanted, machine.starts_serving = False, NEVER
+        machine.wanted, machine.starts_serving, limit = False, NEVER, self.fleet.autoscale.drain_limit
+        machine.stops = NEVER if limit is None else self.now + limit

@@ -73,7 +73,13 @@ def test_slots_limits_and_timeouts_agree_with_simpy(limit, timeout):
     ]
     result = js.compare("least-request", trace, js.Fleet(groups, queue_limit=limit, timeout=timeout), records=True)
     ours, row = result.table("jobs"), result.rows[0]
-    least = lambda job, unfinished, finished: int(np.argmin(unfinished / slots))  # noqa: E731
+    speeds, chosen = np.array([group.speed for group in groups for _ in range(group.count)]), [-1]
+
+    def least(job, unfinished, finished):
+        turns = np.roll(np.arange(len(slots)), -chosen[-1] - 1)
+        chosen.append(min(turns, key=np.where(unfinished, unfinished / slots, -speeds).__getitem__))
+        return chosen[-1]
+
     machines, status, wait, response = with_simpy(trace.arrival, execution, slots, least, limit, timeout)
     np.testing.assert_array_equal(ours["machine"], machines)
     np.testing.assert_array_equal(ours["status"].astype(str), status)

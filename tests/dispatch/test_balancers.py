@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxsched as js
 from jaxsched.dispatch.policies.policy import first_memory
-from jaxsched.dispatch.policies.registry import FIXED
+from jaxsched.dispatch.policies.registry import FIXED, NEWER
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
 
@@ -100,13 +100,21 @@ def test_envoy_draws_two_equal_machines_with_replacement():
     assert (chosen[1:] == chosen[0]).mean() == pytest.approx(1 / 4, abs=0.04)
 
 
-def test_the_order_of_unlike_machines_decides_least_request_and_not_nginx():
-    groups, policies = [js.Group(4, speed=2), js.Group(4, speed=0.5)], ["least-request", "nginx-least-conn"]
-    workload = js.Workload(rate=10, jobs=1000)
-    with pytest.warns(js.InputWarning, match="least-request sends ties to the first machine"):
-        one, other = (js.compare(policies, workload, js.Fleet(order), streams=16) for order in (groups, groups[::-1]))
-    assert one["least-request"]["success_rate"] > other["least-request"]["success_rate"] + 0.4
-    assert one[policies[1]]["success_rate"] == pytest.approx(other[policies[1]]["success_rate"], abs=0.01)
+@pytest.mark.parametrize("name", ["least-request", "least-request-2", "peak-ewma", "two-choices"])
+def test_our_own_balancers_do_not_depend_on_the_order_of_the_groups(name):
+    workload = js.Workload(rate=5, jobs=4000, deadline=0.3, mix={"io": 0.9, "compute": 0.1})
+    for groups in [js.Group(4, speed=2), js.Group(4, speed=0.5)], [js.Group(4, "io"), js.Group(4, "compute")]:
+        one, other = (js.compare(name, workload, js.Fleet(order), streams=4)[name] for order in (groups, groups[::-1]))
+        assert one["success_rate"] == pytest.approx(other["success_rate"], abs=0.02)
+
+
+def test_haproxys_newer_versions_break_ties_by_chance_and_by_rate():
+    idle, groups = js.Trace.of(np.arange(4000) / 400, np.full(4000, 1e-4)), [js.Group(4)]
+    chosen = {name: jobs(name, idle, groups)["machine"] for name in (*NEWER, "haproxy-leastconn", "haproxy-random")}
+    repeats = {name: (machines.diff() == 0).mean() for name, machines in chosen.items()}
+    assert repeats["haproxy-leastconn"] == 0 and repeats["haproxy-3.2-leastconn"] == pytest.approx(1 / 4, abs=0.03)
+    uneven = {name: np.ptp(np.bincount(machines)) / 4000 for name, machines in chosen.items()}
+    assert uneven["haproxy-3.4-random"] < 0.01 < 0.08 < uneven["haproxy-random"]
 
 
 @pytest.mark.parametrize(("name", "chance"), [("nginx-random-two", 0), ("haproxy-random", 1 / 16)])
@@ -150,7 +158,7 @@ def choices_among(policy, usable, slots):
         pytest.param(
             policy, slots, id=f"{policy.name}-{slots[0]}", marks=() if "envoy" in policy.name else pytest.mark.slow
         )
-        for policy in FIXED.values()
+        for policy in (FIXED | NEWER).values()
         if policy.real_balancer
         for slots in ([1, 1, 1, 1], [2, 1, 1, 4])
     ],

@@ -17,6 +17,7 @@ from jaxsched.dispatch.engine.choice import engine_for
 from jaxsched.dispatch.engine.fifo import Fifo
 from jaxsched.dispatch.engine.outcome import FAILED, REJECTED, TIMED_OUT
 from jaxsched.dispatch.model.checks import TooManyJobs
+from jaxsched.dispatch.policies.haproxy_ring import shares
 from jaxsched.dispatch.simulate import simulate
 
 BUSY = js.Workload(rate=30, jobs=1100, lengths="exponential")
@@ -262,3 +263,38 @@ def test_a_bad_setting_gets_one_line_that_names_the_key(make, key):
     with pytest.raises(js.InputError, match=key) as refusal:
         make()
     assert "\n" not in str(refusal.value)
+
+
+def test_a_fleet_that_scales_to_zero_pays_for_nothing_and_holds_its_jobs_until_it_is_back():
+    trace, scheduled = js.Trace.of([0, 5, 15, 29], np.ones(4)), js.Autoscale(schedule=[[0, 2], [10, 0], [20, 2]])
+    totals = run("round-robin", js.Fleet([js.Group(2)], autoscale=scheduled), trace)
+    assert (totals.outcomes.response[:, 0].tolist(), totals.sums["machine_seconds"][0]) == ([1, 1, 6, 1], 40)
+
+    # The first period is busy and the second idle. The job at 100 then waits for a start-up.
+    woken = js.Autoscale(target=0.5, min_machines=0, initial=1, stabilization=0, startup=7)
+    totals = run("round-robin", js.Fleet([js.Group(2)], autoscale=woken), js.Trace.of([0, 100], [1, 1]))
+    assert (totals.outcomes.response[:, 0].tolist(), totals.sums["machine_seconds"][0]) == ([1, 8], 30 + 8)
+
+
+@pytest.mark.parametrize(("busy", "machines"), [(0.5, 1), (0.668, 1), (0.672, 2)])
+def test_the_autoscaler_reads_whole_percents_of_the_request(busy, machines):
+    """Half a slot is requested, so full machines read 200%. It acts above 1.1 x 121%, and 133.6% reads as 133%."""
+    fleet = js.Fleet([js.Group(4)], autoscale=js.Autoscale(target=1.21, request=0.5, initial=1, period=10))
+    totals = run("round-robin", fleet, js.Trace.of([0, 19], [10 * busy, 0]))
+    assert totals.sums["machine_seconds"][0] == 10 + 9 * machines
+
+
+def test_envoy_panics_when_under_half_of_the_machines_are_healthy():
+    def failed(policy, down):
+        fleet = js.Fleet([js.Group(10)], outages=[js.Outage(start=0, count=down)])
+        return run(policy, fleet, replace(BUSY, rate=1)).sums["failed"].mean() / BUSY.jobs
+
+    assert failed("envoy-least-request", 5) == 0
+    assert failed("envoy-least-request", 6) == pytest.approx(0.6, abs=0.06)
+
+
+def test_haproxys_random_queues_a_job_for_a_full_machine_though_another_is_idle():
+    """One of two machines stays full. A job that draws it twice waits until the other has served a later job."""
+    trace = js.Trace.of(np.arange(2000.0), [1e6] + [0.01] * 1999)
+    outcomes = run("haproxy-random", js.Fleet([js.Group(2, max_jobs=1)]), trace).outcomes
+    assert (outcomes.wait[:, 0] > 0).mean() == pytest.approx(shares(2)[outcomes.machine[0, 0]] ** 2, abs=0.03)

@@ -37,12 +37,12 @@ def plain_policy(rule):
     return lambda seen: np.argmin(np.where(seen.usable, costs(seen)[rule - 1], np.inf))
 
 
-def agree(seed, features, on_grid=False):
+def agree(seed, features, on_grid=False, **traits):
     """Run one case both ways, and return the plain loop's run."""
     (trace, fleet), rule = random_case(seed, features, on_grid), seed % len(RULES)
-    policy = js.Policy(act, lambda *_: jnp.int32(0), np.int32(rule), tracks_jobs=True)
+    policy = js.Policy(act, lambda *_: jnp.int32(0), np.int32(rule), tracks_jobs=True, **traits)
     (totals,) = simulate([policy], trace, fleet, RunConfig(streams=2, seed=seed, recorded=2))
-    plain, case = Run(trace, fleet, plain_policy(rule), seed, stream=1), f"seed {seed}, {RULES[rule]}, {fleet!r}"
+    plain, case = Run(trace, fleet, plain_policy(rule), seed, 1, **traits), f"seed {seed}, {RULES[rule]}, {fleet!r}"
 
     machine, status, wait, execution = zip(*plain.fates, strict=True)
     found = type(totals.outcomes)(*(column[:, 1] for column in totals.outcomes))
@@ -63,14 +63,14 @@ def fates(runs):
 
 
 def test_all_features_together():
-    runs = [agree(seed, FEATURES) for seed in range(40)]
+    runs = [agree(seed, FEATURES, panic_threshold=(0.01, 0.5)[seed % 3 > 0]) for seed in range(40)]
     assert min(fates(runs)[status] for status in STATUS) > 50 and sum(sum(run.retries) for run in runs) > 500
 
 
 @pytest.mark.slow
 def test_events_at_the_same_moment_are_taken_in_the_documented_order():
     exact = [feature for feature in FEATURES if feature not in ("shared", "random_outages")]
-    assert len(fates(agree(seed, exact, on_grid=True) for seed in range(60))) == len(STATUS)
+    assert len(fates(agree(seed, exact, on_grid=True, draws_full=True) for seed in range(60))) == len(STATUS)
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_events_at_the_same_moment_are_taken_in_the_documented_order():
         ("shared client_timeout timeout", {"timed out"}),
         ("queue_limit retries", {"rejected"}),
         ("schedule", set()),
-        ("shared target", set()),
+        ("shared target zero drain_limit breaker", {"failed", "rejected"}),
     ],
 )
 def test_a_few_features_at_a_time(features, losses):

@@ -130,9 +130,11 @@ def test_users_policies_match_their_built_in_twins():
     turns = js.Policy(
         lambda step, turn, seen, key: (turn + step, turn % 10), lambda params, machines: 0, 1, name="turns"
     )
-    fewest = js.Policy(
-        lambda _, memory, seen, key: (memory, seen.lowest(seen.unfinished)), name="fewest", tracks_jobs=True
-    )
+
+    def fewest_in_turn(_, last, seen, key):
+        return (seen.lowest(10 * seen.unfinished + (jnp.arange(10) - last - 1) % 10),) * 2
+
+    fewest = js.Policy(fewest_in_turn, lambda params, machines: -1, name="fewest", tracks_jobs=True)
     dice = js.Policy(lambda _, memory, seen, key: (memory, jax.random.randint(key, (), 0, seen.machines)), name="dice")
     result = js.compare(
         [soonest, turns, fewest, dice, "earliest-finish", "round-robin", "least-request", "random"], SMALL

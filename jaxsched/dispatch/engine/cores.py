@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.backlogs import pace
 from jaxsched.dispatch.engine.discipline import Served, Visit
 from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.tables import NONE, ZERO, get, put, row_if, select, table_of, when
@@ -24,48 +25,54 @@ class Load(NamedTuple):
 
     running: Any  # jobs
     service: Precise  # seconds at full speed that a job would have had since the machine was last idle
-    first_done: Node  # the root of its heap
+    first_done: Any  # the root of its heap
 
 
 class Running(NamedTuple):
-    load: Load  # [machines], or that of one machine during a visit
+    load: Load  # [machines]
     marks: Heaps  # the machine's `service` at which each running job ends
 
 
-IDLE = Load(ZERO, NOUGHT, Node(NONE, NOUGHT))
+IDLE = Load(ZERO, NOUGHT, NONE)
+
+
+class Visited(NamedTuple):
+    """One machine during a visit."""
+
+    running: Any
+    service: Precise
+    marks: Heaps
+    first_done: Node
 
 
 def _slowdown(running: Array, slots: Array) -> Array:
     return jnp.maximum(running, slots).astype(jnp.float32) / slots.astype(jnp.float32)
 
 
-def _caught_up(fleet: FleetArrays, state: Running, visit: Visit) -> Running:
-    """The visited machine now."""
-    load = get(state.load, visit.machine)
-    service = load.service.plus(visit.elapsed / _slowdown(load.running, get(fleet.slots, visit.machine)))
-    return Running(load._replace(service=select(load.running > 0, service, NOUGHT)), state.marks)
+def _caught_up(fleet: FleetArrays, state: Running, visit: Visit) -> Visited:
+    running, service, first_done = get(state.load, visit.machine)
+    service = service.plus(visit.elapsed / _slowdown(running, get(fleet.slots, visit.machine)))
+    return Visited(running, select(running > 0, service, NOUGHT), state.marks, state.marks.node(first_done))
 
 
-def _has_room(fleet: FleetArrays, here: Running, visit: Visit) -> Any:
-    return fleet.most_running is None or here.load.running < get(fleet.most_running, visit.machine)
+def _has_room(fleet: FleetArrays, here: Visited, visit: Visit) -> Any:
+    return fleet.most_running is None or here.running < get(fleet.most_running, visit.machine)
 
 
-def _start(fleet: FleetArrays, here: Running, visit: Visit) -> Running:
-    (running, service, first_done), job = here.load, visit.job
-    mark = service.plus(job.length * get(get(fleet.pace, job.type), visit.machine))
-    marks, first_done = here.marks.push(first_done.row, Node(visit.row, mark))
-    return Running(Load(running + 1, service, first_done), marks)
+def _start(fleet: FleetArrays, here: Visited, visit: Visit) -> Visited:
+    mark = here.service.plus(visit.job.length * pace(fleet, visit.job, visit.machine))
+    return Visited(here.running + 1, here.service, *here.marks.push(here.first_done.row, Node(visit.row, mark)))
 
 
-def _stopped(here: Running, marks: Heaps, first_done: Node) -> Running:
-    return Running(Load(here.load.running - 1, here.load.service, first_done), marks)
+def _stopped(here: Visited, marks: Heaps, first_done: Node) -> Visited:
+    return Visited(here.running - 1, here.service, marks, first_done)
 
 
-def _visited(fleet: FleetArrays, state: Running, visit: Visit, here: Running) -> tuple[Running, Served]:
-    (running, service, first_done), slots = here.load, get(fleet.slots, visit.machine)
+def _visited(fleet: FleetArrays, state: Running, visit: Visit, here: Visited) -> tuple[Running, Served]:
+    (running, service, marks, first_done), slots = here, get(fleet.slots, visit.machine)
     remaining = jnp.maximum(first_done.key.minus(service), 0) * _slowdown(running, slots)
     served = Served(jnp.where(running > 0, remaining, NEVER), jnp.minimum(running, slots).astype(jnp.float32))
-    return Running(put(state.load, visit.machine, here.load), here.marks), served
+    return Running(put(state.load, visit.machine, Load(running, service, first_done.row)), marks), served
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ class Cores:
 
     def serve(self, fleet: FleetArrays, state: Running, visit: Visit) -> tuple[Running, Served]:
         here = _caught_up(fleet, state, visit)
-        first = here.load.first_done.row
+        first = here.first_done.row
         # After a cancellation the event only fills the free slot.
         waits = fleet.most_running is not None and visit.row >= 0
         finishes = waits is False or ~(waits & _has_room(fleet, here, visit))
@@ -97,8 +104,8 @@ class Cores:
     def leave(
         self, fleet: FleetArrays, state: Running, visit: Visit, started: Array, queued: Array
     ) -> tuple[Running, Served]:
-        def stop(here: Running) -> Running:
-            return _stopped(here, *here.marks.remove(here.load.first_done.row, visit.row))
+        def stop(here: Visited) -> Visited:
+            return _stopped(here, *here.marks.remove(here.first_done.row, visit.row))
 
         cancelled = fleet.client_timeout is not None and started
         state, served = _visited(fleet, state, visit, when(cancelled, stop, _caught_up(fleet, state, visit)))

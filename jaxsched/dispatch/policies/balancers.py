@@ -9,10 +9,11 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.policies.haproxy_ring import share_table
 from jaxsched.dispatch.policies.policy import ROUNDING, Observation
-from jaxsched.dispatch.policies.rules import draw_usable, exponential_clocks, lower_of_two, zeros
+from jaxsched.dispatch.policies.rules import draw_usable, exponential_clocks, lower_of_two, machine_numbers, zeros
 from jaxsched.runtime import draws
 
 DECAY_RESPONSES = 50
+FIRST = np.int32(-(2**31))  # with this bit, a `tiebreak` comes before all without it
 
 
 def _weight(observation: Observation) -> Array:
@@ -36,13 +37,16 @@ def _unequal(weight: Array) -> Array:
 
 
 def _occupancy(observation: Observation) -> Array:
-    """Unfinished jobs for each slot."""
-    slots = observation.slots.astype(jnp.float32)
-    return jnp.where(slots > 0, _unfinished(observation) / slots, jnp.inf)
+    """Unfinished jobs for each slot. Idle machines come before all others, the fastest first."""
+    unfinished = _unfinished(observation)
+    return jnp.where(unfinished > 0, unfinished / observation.slots.astype(jnp.float32), -observation.speed)
 
 
-def least_request(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
-    return None, observation.lowest(_occupancy(observation))
+def least_request(params: None, last: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
+    """Machines that tie take turns, so that their place in the fleet does not matter."""
+    after_last = jnp.where(machine_numbers(observation) > last, observation.tiebreak | FIRST, observation.tiebreak)
+    machine = observation._replace(tiebreak=after_last).lowest(_occupancy(observation))
+    return machine, machine
 
 
 def least_request_of_two(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
@@ -80,17 +84,26 @@ def no_history(params: None, machines: int) -> History:
     return History(zeros(params, machines), zeros(params, machines))
 
 
+def _least_connected(observation: Observation) -> Array:
+    unfinished = _unfinished(observation)
+    return _least_for_weight(jnp.where(unfinished > 0, unfinished + 1, 0), _weight(observation))
+
+
 def haproxy_leastconn(params: None, memory: History, observation: Observation, key: Array) -> tuple[History, Array]:
-    """HAProxy's `leastconn`: an idle machine, or else the least (unfinished + 1) / weight.
+    """HAProxy's `leastconn` up to version 3.1: an idle machine, or else the least (unfinished + 1) / weight.
 
     Of machines that tie, it takes the one whose count has gone unchanged for longest.
     """
     unfinished = _unfinished(observation)
     age = jnp.where(unfinished == memory.unfinished, memory.age + 1, 0)
-    least = _least_for_weight(jnp.where(unfinished > 0, unfinished + 1, 0), _weight(observation))
-    machine = observation.lowest(jnp.where(least, -age, jnp.inf))
+    machine = observation.lowest(jnp.where(_least_connected(observation), -age, jnp.inf))
     # Placing this job comes after the last gap's completions and before the next gap's: half a step between them.
     return History(unfinished.at[machine].add(1), age.at[machine].set(-0.5)), machine
+
+
+def haproxy_leastconn_at_random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    """HAProxy's `leastconn` from version 3.2 on, in which chance decides between machines that tie."""
+    return None, draw_usable(draws.key_bits(key)[0], observation._replace(usable=_least_connected(observation)))
 
 
 def no_schedule(params: None, machines: int) -> Any:
@@ -139,16 +152,40 @@ def nginx_random_two(params: None, memory: None, observation: Observation, key: 
     return None, _less_loaded(first, second, observation)
 
 
-def haproxy_random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
-    """HAProxy's `random`, with its default of two draws: the less loaded of two machines, which may be the same one.
-
-    Equal machines are drawn as HAProxy's ring draws servers of the default weight, and unequal ones by their weights.
-    """
+def _two_from_ring(observation: Observation, key: Array) -> tuple[Array, Array]:
+    """Equal machines are drawn as HAProxy's ring draws servers of the default weight, and others by their weights."""
     weight = _weight(observation)
     ring = jnp.asarray(share_table(len(weight))).at[observation.machines - 1].get(mode="clip")
-    chance = jnp.where(_unequal(weight), weight, weight * ring)
-    first, second = (_draw(chance, bits, observation) for bits in draws.key_bits(key))
-    return None, _less_loaded(first, second, observation)
+    chance, (one, other) = jnp.where(_unequal(weight), weight, weight * ring), draws.key_bits(key)
+    return _draw(chance, one, observation), _draw(chance, other, observation)
+
+
+def haproxy_random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
+    """HAProxy's `random` up to version 3.3: the less loaded of two machines drawn, which may be the same one."""
+    return None, _less_loaded(*_two_from_ring(observation, key), observation)
+
+
+class RequestRates(NamedTuple):
+    phase: Any  # how much of the present second has passed
+    this_second: Array  # [machines] jobs sent
+    last_second: Array
+
+
+def no_requests(params: None, machines: int) -> RequestRates:
+    return RequestRates(np.float32(0), zeros(params, machines), zeros(params, machines))
+
+
+def haproxy_random_by_rate(
+    params: None, memory: RequestRates, observation: Observation, key: Array
+) -> tuple[RequestRates, Array]:
+    """HAProxy's `random` from version 3.4 on: of two equal loads, it takes the lower rate over the last second."""
+    passed = jnp.floor(memory.phase + observation.gap)
+    phase, this_second = memory.phase + observation.gap - passed, jnp.where(passed == 0, memory.this_second, 0)
+    last_second = jnp.where(passed == 0, memory.last_second, jnp.where(passed == 1, memory.this_second, 0))
+    rate, (one, other) = this_second + jnp.floor(last_second * (1 - phase)), _two_from_ring(observation, key)
+    swaps = rate[one] < rate[other]
+    machine = _less_loaded(jnp.where(swaps, other, one), jnp.where(swaps, one, other), observation)
+    return RequestRates(phase, this_second.at[machine].add(1), last_second), machine
 
 
 class Latencies(NamedTuple):

@@ -60,9 +60,10 @@ _FIXED = [
     ),
     Balancer(
         balancers.least_request,
+        rules.first_turn,
         name="least-request",
         sees="counts",
-        picks="The machine with the fewest unfinished jobs, and the first one listed on a tie.",
+        picks="The machine with the fewest unfinished jobs, and the fastest of idle ones.",
     ),
     Balancer(
         balancers.least_request_of_two,
@@ -112,6 +113,23 @@ _FIXED = [
     ),
 ]
 FIXED = {policy.name: policy for policy in _FIXED}
+
+_NEWER = [
+    Balancer(
+        balancers.haproxy_leastconn_at_random,
+        name="haproxy-3.2-leastconn",
+        sees="counts, weights",
+        picks="An idle machine, or else the least busy one for its size, with ties by chance, as HAProxy 3.2 does.",
+    ),
+    Balancer(
+        balancers.haproxy_random_by_rate,
+        balancers.no_requests,
+        name="haproxy-3.4-random",
+        sees="two counts, weights",
+        picks="The less busy of two machines drawn by their size, or else the less used lately, as HAProxy 3.4 does.",
+    ),
+]
+NEWER = {policy.name: policy for policy in _NEWER}  # other versions of a proxy, which run only when they are named
 
 _ROUTERS = [
     Balancer(

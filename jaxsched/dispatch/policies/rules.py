@@ -29,7 +29,7 @@ def _nth_choice(number: Array, observation: Observation) -> Array:
 
 
 def machine_numbers(observation: Observation) -> Array:
-    return jnp.arange(len(observation.usable), dtype=jnp.int32)
+    return jnp.arange(observation.usable.shape[0], dtype=jnp.int32)
 
 
 def draw_usable(bits: Array, observation: Observation) -> Array:
@@ -49,7 +49,7 @@ def random(params: None, memory: None, observation: Observation, key: Array) -> 
 def round_robin(params: None, last: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     def next_usable() -> Array:
         number = machine_numbers(observation)
-        return observation.lowest(jnp.where(number > last, number, number + len(number)))
+        return observation.lowest(jnp.where(number > last, number, number + number.shape[0]))
 
     following = jnp.where(last + 1 < observation.machines, last + 1, 0)
     machine = lax.cond(observation.usable[following], lambda: following, next_usable)
@@ -83,15 +83,14 @@ def triage(params: None, memory: None, observation: Observation, key: Array) -> 
 
 
 def lower_of_two(cost: Array, observation: Observation, key: Array) -> Array:
-    """The cheaper of two distinct machines drawn at random."""
+    """The cheaper of two distinct machines drawn at random, and the first one drawn on a tie."""
     one, other = draws.key_bits(key)
     first = draws.below(one, _choices(observation))
     second = draws.below(other, jnp.maximum(_choices(observation) - 1, 1))
     second = second + (second >= first).astype(jnp.int32)
     first, second = _nth_choice(first, observation), _nth_choice(second, observation)
     second = jnp.where(_choices(observation) > 1, second, first)
-    (cost, rank), (other_cost, other_rank) = ((cost[one], observation.tiebreak[one]) for one in (first, second))
-    return jnp.where((cost < other_cost) | ((cost == other_cost) & (rank < other_rank)), first, second)
+    return jnp.where(cost[second] < cost[first], second, first)
 
 
 def two_choices(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
