@@ -1,7 +1,6 @@
 import gc
 import json
 import os
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import pytest
 from hypothesis import settings
 
 from jaxsched.cli.main import main
-from jaxsched.runtime.native import accelerator_form
 from jaxsched.selection import networks
 
 # On a GPU, each test process would otherwise take 75% of the memory, and multiply matrices in TF32.
@@ -49,22 +47,6 @@ def shared():
 def small_dn3(monkeypatch):
     """The DRL selector's logic does not depend on its width, and a narrow one is quicker."""
     monkeypatch.setitem(networks.WIDTHS, "dn3", networks.WIDTHS["dn1"])
-
-
-@pytest.fixture
-def as_on_a_gpu():
-    """`accelerator_form` for runs that are short: the quality of its CPU code is not under test, so LLVM may skimp."""
-
-    @contextmanager
-    def block():
-        jax.config.update("jax_disable_most_optimizations", True)
-        try:
-            with accelerator_form():
-                yield
-        finally:
-            jax.config.update("jax_disable_most_optimizations", False)
-
-    return block
 
 
 @dataclass

@@ -11,7 +11,7 @@ from jaxsched.api.calibrate_summary import scaled_speed
 from jaxsched.api.cautions import warn
 from jaxsched.dispatch.analysis.step_fit import ROUNDS, TERMS, StepFit, fit_step, relative_errors
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.engines.engine import COMPLETED
+from jaxsched.dispatch.engine.outcome import COMPLETED
 from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.simulate import Progress, simulate

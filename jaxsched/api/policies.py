@@ -120,6 +120,5 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
         path, _, name = policy.rpartition(":")
         if path.endswith(".py"):
             return [_from_file(path, name)]
-    raise InputError(
-        f"unknown policy {str(policy)!r}; choose from {', '.join([*POLICIES, *NEWER, *ROUTERS])}, a run folder, or FILE.py:NAME"
-    )
+    names = ", ".join([*POLICIES, *NEWER, *ROUTERS])
+    raise InputError(f"unknown policy {str(policy)!r}; choose from {names}, a run folder, or FILE.py:NAME")

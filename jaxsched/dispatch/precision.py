@@ -10,24 +10,6 @@ from jaxtyping import Array
 NEVER = 1e30  # seconds until what will not happen; infinity would make NaN
 
 
-def add_exactly(value: Array, residue: Array, term: Array) -> tuple[Array, Array]:
-    """Add `term` to `value + residue`, keeping what rounding drops as the new residue (Knuth's two-sum).
-
-    Without it, a backlog of one day would never shrink by gaps of a millisecond.
-    """
-    total = value + term
-    taken = total - value
-    residue = residue + ((value - (total - taken)) + (term - taken))
-    value = total + residue
-    return value, residue - (value - total)
-
-
-def add_small(value: Array, residue: Array, term: Array) -> tuple[Array, Array]:
-    """A cheaper `add_exactly` for a total of positive terms. Its residue grows, so fold that in now and then."""
-    total = value + term
-    return total, residue + (term - (total - value))
-
-
 class Precise(NamedTuple):
     """A moment or a total as the sum of two float32 numbers. After a day it still tells nanoseconds apart."""
 
@@ -46,8 +28,13 @@ class Precise(NamedTuple):
         return cls(jnp.full(shape, value, jnp.float32), jnp.zeros(shape, jnp.float32))
 
     def plus(self, term: ArrayLike) -> "Precise":
-        # The minimum also keeps a product from fusing into the sum, where it could round differently in each use.
-        return Precise(*add_exactly(self.value, self.residue, jnp.minimum(term, NEVER)))
+        """Knuth's two-sum, which keeps what rounding drops as the new residue."""
+        term = jnp.minimum(term, NEVER)  # this also keeps a product from fusing into the sum, and rounding two ways
+        total = self.value + term
+        taken = total - self.value
+        residue = self.residue + ((self.value - (total - taken)) + (term - taken))
+        value = total + residue
+        return Precise(value, residue - (value - total))
 
     def summed(self, term: ArrayLike) -> "Precise":
         """A quicker `plus` for totals (Kahan's). It may round the term, so moments that should coincide would not."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsched.dispatch.engines.engine import COMPLETED
+from jaxsched.dispatch.engine.outcome import COMPLETED
 from jaxsched.dispatch.metrics import Totals, quantile
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.operations import CAUSES

@@ -77,10 +77,16 @@ def random_case(seed, features, on_grid=False):
     scaling |= given("target", target=rng.uniform(0.3, 0.9), initial=one_of(None, 2, 3), period=period)
     scaling |= given("target", tolerance=one_of(0.03, 0.11), stabilization=one_of(0, 2 * period, seconds(0, 8)))
     scaling |= given("target", up_machines=one_of(1, 4), up_percent=one_of(0, 50, 100), down_machines=one_of(None, 1))
-    scaling |= given("target", request=one_of(None, 0.75)) | given("drain_limit", drain_limit=one_of(0, seconds(0, 2), 99))
+    scaling |= given("target", request=one_of(None, 0.75)) | given(
+        "drain_limit", drain_limit=one_of(0, seconds(0, 2), 99)
+    )
     if scaling:
         startup = one_of(0, period, seconds(0, 3))
-        fleet |= {"autoscale": js.Autoscale(startup=startup, min_machines=0 if "zero" in features else one_of(1, 2), **scaling)}
+        fleet |= {
+            "autoscale": js.Autoscale(
+                startup=startup, min_machines=0 if "zero" in features else one_of(1, 2), **scaling
+            )
+        }
 
     gaps = rng.exponential(0.25, JOBS) * np.repeat(rng.choice([0.2, 1, 2.5], JOBS // 10), 10)
     gaps = np.floor(8 * gaps) / 8 if on_grid else gaps

@@ -92,10 +92,8 @@ def test_slots_limits_and_timeouts_agree_with_simpy(limit, timeout):
     assert row["mean_response"] == pytest.approx(np.nanmean(response), rel=1e-6)
 
 
-@pytest.mark.parametrize("cpu_form", [True, False])
 @pytest.mark.short
-def test_policies_see_exactly_the_finished_jobs_however_long_the_queues(monkeypatch, cpu_form):
-    monkeypatch.setattr("jaxsched.runtime.native._accelerator_form", not cpu_form)  # all here is traced anew
+def test_policies_see_exactly_the_finished_jobs_however_long_the_queues():
     trace, execution, _ = random_jobs(2, rate=20)
     fleet = js.Fleet([js.Group(1, group.type, group.speed, 2) for group in FLEET.groups], timeout=90)
     machines, theirs = np.random.default_rng(0).integers(5, size=trace.jobs), []

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxsched.dispatch.analysis import on_time
 from jaxsched.dispatch.analysis.on_time import Windows
-from jaxsched.dispatch.engines.engine import ROUNDING
 from jaxsched.dispatch.machines import per_machine, slowdowns
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.policies.policy import ROUNDING
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import STEPS
 from jaxsched.dispatch.workloads.trace import Trace

@@ -39,6 +39,21 @@ class RetryArrays(NamedTuple):
     budget_burst: Any
 
 
+class EjectionArrays(NamedTuple):
+    after: Any  # failures in a row
+    seconds: Any
+    most_seconds: Any
+    interval: Any
+    most_percent: Any
+
+
+class Breaker(NamedTuple):
+    """Counts of attempts, or the circuit breaker's limits on them."""
+
+    requests: Any  # on machines, and not given up on
+    retries: Any  # that back off or are under way
+
+
 class ScheduleArrays(NamedTuple):
     """The steps of a schedule, and after them the first again, at `repeat` or NEVER."""
 
@@ -52,6 +67,7 @@ class TargetArrays(NamedTuple):
     metric: Any  # an index into METRICS, for an llm fleet
     period: Any
     tolerance: Any
+    requested: Any  # [machines] slots, of which the utilization is a share
     window: Any  # how many periods' recommendations count for scaling down
     up_machines: Any
     up_share: Any
@@ -62,6 +78,8 @@ class AutoscaleArrays(NamedTuple):
     initial: Any
     least: Any  # at the start
     startup: Any
+    drain_limit: Any  # None for none
+    may_idle: Any  # None unless it can scale to zero
     schedule: ScheduleArrays | None
     target: TargetArrays | None
 
@@ -85,12 +103,17 @@ class FleetArrays(NamedTuple):
     client_timeout: Any
     cancels: Any
     retries: RetryArrays | None
+    ejection: EjectionArrays | None
+    breaker: Breaker | None
+    max_pending: Any
     outages: OutageArrays | None
     autoscale: AutoscaleArrays | None
     has_watts: Any  # None for no
     clients: Any  # of a closed loop
     llm: Any  # the servers of an llm fleet
     sample_every: Any = None  # how often stream 0 notes what the fleet has used
+    panic_threshold: Any = None  # this and the next come from the policy
+    draws_full: Any = None
 
     @property
     def width(self) -> int:
@@ -108,12 +131,17 @@ class FleetArrays(NamedTuple):
     @property
     def changes(self) -> bool:
         """Whether there are events of the fleet as a whole."""
-        return self.outages is not None or self.autoscale is not None or self.sample_every is not None
+        return any(part is not None for part in (self.outages, self.autoscale, self.ejection, self.sample_every))
+
+    @property
+    def holds(self) -> bool:
+        """Whether an attempt can wait at the balancer."""
+        return self.max_jobs is not None or (self.autoscale is not None and self.autoscale.may_idle is not None)
 
     @property
     def has_queues(self) -> bool:
         """Whether an attempt can wait: for a slot, at the balancer, or on a dead machine."""
-        return self.most_running is not None or self.max_jobs is not None or self.outages is not None
+        return self.most_running is not None or self.holds or self.outages is not None
 
 
 def _padded(values: Sequence[float], fill: float) -> np.ndarray:
@@ -149,8 +177,18 @@ def _retries(client: Client) -> RetryArrays:
     )
 
 
-def _autoscale(rules: Autoscale, machines: int) -> AutoscaleArrays:
-    least = [max(count, rules.min_machines) for _, count in rules.schedule] or [rules.min_machines]
+def _ejection(client: Client) -> EjectionArrays:
+    return EjectionArrays(
+        after=np.int32(client.eject_after or 0),
+        seconds=np.float32(client.eject_for),
+        most_seconds=np.float32(max(client.max_eject_for, client.eject_for)),
+        interval=np.float32(client.eject_interval),
+        most_percent=np.float32(client.max_ejected_percent),
+    )
+
+
+def _autoscale(rules: Autoscale, machines: int, slots: np.ndarray) -> AutoscaleArrays:
+    least = rules.least_machines()
     initial, schedule, target = least[0], None, None
     if rules.schedule:
         moments = _padded([*(at for at, _ in rules.schedule), rules.repeat or NEVER], NEVER)
@@ -163,12 +201,15 @@ def _autoscale(rules: Autoscale, machines: int) -> AutoscaleArrays:
             metric=np.int32(METRICS.index(rules.metric)),
             period=np.float32(rules.period),
             tolerance=np.float32(rules.tolerance),
+            requested=np.full(len(slots), rules.request or np.maximum(slots, 1), np.float32),
             window=np.int32(max(math.ceil(rules.stabilization / rules.period - 1e-9), 1)),
             up_machines=np.int32(rules.up_machines),
             up_share=np.float32(rules.up_percent / 100),
             down_machines=np.int32(rules.down_machines or machines),
         )
-    return AutoscaleArrays(np.int32(initial), np.int32(least[0]), np.float32(rules.startup), schedule, target)
+    drain_limit = None if rules.drain_limit is None else np.float32(rules.drain_limit)
+    times, may_idle = (np.float32(rules.startup), drain_limit), np.True_ if 0 in least else None
+    return AutoscaleArrays(np.int32(initial), np.int32(least[0]), *times, may_idle, schedule, target)
 
 
 def fleet_arrays(fleet: Fleet, source: Source, width: int | None = None) -> FleetArrays:
@@ -189,6 +230,9 @@ def fleet_arrays(fleet: Fleet, source: Source, width: int | None = None) -> Flee
     slowdown, padding = slowdowns(fleet, source.types), ((0, 0), (0, counts[-1]))
     pace = slowdown / column([group.speed for group in groups], float)[: fleet.machines]
     priority = {type_key(name): value for name, value in fleet.priority.items() if value}
+    slots = column([group.slots for group in groups], np.int32)
+    limits = client.max_requests, client.max_active_retries
+    kills = fleet.autoscale and fleet.autoscale.drain_limit is not None  # which is like an outage to the attempts
     outages = OutageArrays(
         scheduled=_scheduled_outages(fleet, width) if fleet.outages else None,
         mtbf=optional([group.mtbf for group in groups], np.float32, NEVER),
@@ -201,7 +245,7 @@ def fleet_arrays(fleet: Fleet, source: Source, width: int | None = None) -> Flee
         pace=np.pad(pace, padding, constant_values=pace.max()).astype(np.float32),
         match=np.pad(slowdown == slowdown.min(axis=1, keepdims=True), padding),
         speed=column(relative_speeds(fleet) if fleet.is_llm else [group.speed for group in groups]),
-        slots=column([group.slots for group in groups], np.int32),
+        slots=slots,
         price=column([group.price for group in groups]),
         idle_watts=column([group.idle_watts for group in groups]),
         busy_watts=column([group.busy_watts for group in groups]),
@@ -213,8 +257,11 @@ def fleet_arrays(fleet: Fleet, source: Source, width: int | None = None) -> Flee
         client_timeout=seconds(client.timeout),
         cancels=np.bool_(client.cancels),
         retries=_retries(client) if client.retries else None,
-        outages=outages if fleet.has_outages else None,
-        autoscale=_autoscale(fleet.autoscale, fleet.machines) if fleet.autoscale else None,
+        ejection=_ejection(client) if client.eject_after else None,
+        breaker=Breaker(*(np.int32(most or UNLIMITED) for most in limits)) if any(limits) else None,
+        max_pending=np.int32(client.max_pending) if client.max_pending else None,
+        outages=outages if fleet.has_outages or kills else None,
+        autoscale=_autoscale(fleet.autoscale, fleet.machines, slots) if fleet.autoscale else None,
         has_watts=np.True_ if fleet.has_watts else None,
         clients=None if source.concurrency is None else np.int32(source.concurrency),
         llm=llm_arrays(fleet, source.sharing, width) if fleet.is_llm else None,

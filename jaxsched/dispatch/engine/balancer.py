@@ -9,7 +9,7 @@ from jaxsched.dispatch.engine.backlogs import pace
 from jaxsched.dispatch.engine.discipline import Discipline
 from jaxsched.dispatch.engine.heap import Node
 from jaxsched.dispatch.engine.outcome import COMPLETED, FAILED, REJECTED
-from jaxsched.dispatch.engine.state import Attempt, Loss, Notes, Sending, State
+from jaxsched.dispatch.engine.state import Attempt, Loss, Notes, Queues, Sending, State
 from jaxsched.dispatch.engine.tables import NO, NONE, YES, ZERO, count, first_marked, get, put, row_if, select, when
 from jaxsched.dispatch.engine.view import Finished, View, observation
 from jaxsched.dispatch.policies.policy import ROUNDING, Observation
@@ -37,61 +37,81 @@ def arrive(fleet: FleetArrays, state: State) -> State:
         stream=stream.after_arrival(now),
         unanswered=None if fleet.clients is None else state.unanswered + 1,
         rows=rows,
-        sending=Sending(row, attempt),
+        sending=Sending(row, attempt, NO),
         retries=state.retries and fleet.retries and client.with_new_job(fleet.retries, state.retries),
     )
 
 
+def has_room(fleet: FleetArrays, state: State) -> Array:
+    """[machines] Whether the balancer can send an attempt there now."""
+    return state.roster.open if fleet.max_jobs is None else state.roster.open & (state.held < fleet.max_jobs)
+
+
+def can_release(fleet: FleetArrays, state: State) -> Array:
+    """Whether the first attempt in the balancer's queue leaves it: for a machine, or to fail."""
+    roster = state.roster
+    assert state.queues
+    taken = roster.with_room > 0 if roster.passed_over is None else (has_room(fleet, state) & ~roster.passed_over).any()
+    return (state.queues.at_balancer > 0) & (taken | ((roster.serving == 0) & ~roster.will_start))
+
+
 def _hold(fleet: FleetArrays, state: State) -> State:
-    queues, (row, attempt) = state.queues, state.sending
+    """The attempt that is being sent waits in the balancer's queue, or is rejected if that is full."""
+    queues, roster, (row, attempt, _) = state.queues, state.roster, state.sending
     assert queues
-    heaps, first = queues.heaps.push(
-        queues.first_at_balancer, Node(row, service.queue_key(fleet, attempt.job, queues.entries))
+    full, overflows = (
+        NO if most is None else queues.at_balancer >= most for most in (fleet.queue_limit, fleet.max_pending)
     )
-    more = {"at_balancer": queues.at_balancer + 1, "entries": queues.entries + 1}
-    return state._replace(queues=queues._replace(heaps=heaps, first_at_balancer=first.row, **more))
+    if roster.passed_over is not None:
+        roster = roster._replace(
+            passed_over=jnp.where(queues.at_balancer > 0, roster.passed_over, has_room(fleet, state))
+        )
+    if fleet.autoscale and fleet.autoscale.target:  # it starts a machine at once
+        roster = roster._replace(next_change=select(roster.will_start, state.now, roster.next_change))
+
+    def push(queues: Queues) -> Queues:
+        new = Node(row, service.queue_key(fleet, attempt.job, queues.entries))
+        heaps, first = queues.heaps.push(queues.first_at_balancer, new)
+        return Queues(heaps, queues.first, first.row, queues.at_balancer + 1, queues.entries + 1)
+
+    loss = Loss(row_if(full | overflows, row), REJECTED, NONE, overflows)
+    return state._replace(queues=when(~(full | overflows), push, queues), roster=roster, loss=loss)
 
 
 def receive(fleet: FleetArrays, state: State) -> State:
-    """The attempt that is being sent fails if no machine is in service, and waits if none has room.
+    """The attempt that is being sent fails if no machine is open, and waits if none has room.
 
-    Otherwise the policy is asked.
+    Otherwise the policy is asked, unless the circuit breaker turns the attempt away.
     """
-    (row, attempt), roster = state.sending, state.roster
+    (row, attempt, _), roster = state.sending, state.roster
     retries = ZERO if attempt.retries is None else attempt.retries
     stream = state.stream._replace(asks=YES, asked_job=attempt.number, asked_retries=retries)
     state = service.progressed(state._replace(stream=stream), row, machine=NONE, waiting=True, orphan=False)
     if state.timers:
         state = client.set_timeout(fleet, state, row, attempt, YES, NO)
-    if not (fleet.changes or fleet.is_split) and fleet.max_jobs is None:
+    if not (fleet.changes or fleet.is_split or fleet.holds or fleet.breaker):
         return state
 
-    asks, status = roster.with_room > 0, jnp.where(roster.serving > 0, COMPLETED, FAILED)
-    if fleet.max_jobs is not None and state.queues:
-        if fleet.queue_limit is not None:
-            full = ~asks & (roster.serving > 0) & (state.queues.at_balancer >= fleet.queue_limit)
-            status = jnp.where(full, REJECTED, status)
-        state = when(~asks & (status == COMPLETED), lambda state: _hold(fleet, state), state)
-    return state._replace(
-        stream=stream._replace(asks=asks),
-        sending=Sending(row_if(asks, row), attempt),
-        loss=Loss(row_if(status != COMPLETED, row), status, NONE),
-    )
+    fails = (roster.serving == 0) & ~roster.will_start
+    goes_on = roster.with_room > 0 if roster.passed_over is None else roster.serving > 0
+    overflows = goes_on & (state.breaker.requests >= fleet.breaker.requests) if state.breaker and fleet.breaker else NO
+    loss = Loss(row_if(fails | overflows, row), jnp.where(fails, FAILED, REJECTED), NONE, overflows)
+    state = when(fleet.holds and ~goes_on & ~fails, lambda state: _hold(fleet, state), state._replace(loss=loss))
+    asks = goes_on & ~overflows
+    return state._replace(stream=stream._replace(asks=asks), sending=state.sending._replace(row=row_if(asks, row)))
 
 
 def _usable(fleet: FleetArrays, discipline: Discipline, state: State) -> Array | None:
     """[machines] Those that the policy may choose; None in a fleet where that is always all."""
-    attempt = state.sending.attempt
+    (_, attempt, released), roster = state.sending, state.roster
     preferred = [] if (fits := discipline.fits(fleet, attempt.job)) is None else [fits]
     if attempt.last_machine is not None:
         preferred.append(jnp.arange(fleet.width) != attempt.last_machine)
-    if not (preferred or fleet.outages or fleet.autoscale) and fleet.max_jobs is None:
+    if not (preferred or fleet.outages or fleet.autoscale or fleet.ejection or fleet.holds):
         return None
-    usable = state.roster.in_service
-    if fleet.max_jobs is not None:
-        usable &= state.held < fleet.max_jobs
-    if fleet.is_split:
-        usable &= fleet.llm.servers.prefills_only
+    usable = has_room(fleet, state)
+    if roster.passed_over is not None:
+        usable = jnp.where(released, usable & ~roster.passed_over, roster.open)
     for marked in preferred:
         usable = jnp.where((usable & marked).any(), usable & marked, usable)
     return jnp.asarray(usable)
@@ -133,7 +153,7 @@ def _forecast(fleet: FleetArrays, state: State, machine: Array) -> State:
 
 def place(fleet: FleetArrays, discipline: Discipline, state: State, machine: Array) -> State:
     """Send the attempt to the policy's choice or, if that is not usable, to the least loaded machine that is."""
-    row, attempt = state.sending
+    row, attempt, _ = state.sending
     invalid = (machine < 0) | (machine >= fleet.size)
     if (usable := _usable(fleet, discipline, state)) is not None:
         machine = when(~get(usable, machine), lambda _: least_loaded(fleet, state.held, usable), machine)
@@ -142,20 +162,24 @@ def place(fleet: FleetArrays, discipline: Discipline, state: State, machine: Arr
         rejected |= (too_large := ~invalid & ~get(fits, machine))
     if fleet.queue_limit is not None:
         rejected |= get(state.held, machine) - get(fleet.slots, machine) >= fleet.queue_limit
-    status = jnp.where(rejected, REJECTED, COMPLETED)
+    status, waits = jnp.where(rejected, REJECTED, COMPLETED), False
     if state.outages and fleet.outages:
-        status = jnp.where(~invalid & get(state.outages.down, machine) & ~fleet.outages.silent, FAILED, status)
+        refuses = get(state.outages.down, machine) & (~fleet.outages.silent | get(state.outages.known_down, machine))
+        status = jnp.where(~invalid & refuses, FAILED, status)
+    if state.roster.passed_over is not None:
+        waits = ~invalid & ~get(has_room(fleet, state), machine)
 
     def join(state: State) -> State:
-        return service.join(
-            fleet, discipline, _forecast(fleet, state, machine) if state.notes.forecast else state, machine
-        )
+        state = _forecast(fleet, state, machine) if state.notes.forecast else state
+        state = state._replace(breaker=state.breaker and state.breaker._replace(requests=state.breaker.requests + 1))
+        return service.join(fleet, discipline, state, machine)
 
-    state = when(status == COMPLETED, join, state)
+    state = state._replace(loss=Loss(row_if(status != COMPLETED, row), status, machine, NO))
+    state = when(waits, lambda state: _hold(fleet, state), state)
+    state = when((status == COMPLETED) & jnp.logical_not(waits), join, state)
     return state._replace(
         stream=state.stream._replace(asks=NO, invalid=state.stream.invalid + count(invalid)),
-        sending=Sending(NONE, attempt),
-        loss=Loss(row_if(status != COMPLETED, row), status, machine),
+        sending=state.sending._replace(row=NONE),
         notes=Notes(state.now, state.notes.forecast, state.notes.finished and Finished.none(fleet)),
         too_large=state.too_large + count(too_large),
     )

@@ -25,7 +25,7 @@ from jaxsched.dispatch.engine.usage import SAMPLED
 from jaxsched.dispatch.metrics import BINS, Counts, Totals
 from jaxsched.dispatch.model.checks import MAX_UNFINISHED_JOBS, TooManyJobs
 from jaxsched.dispatch.model.fleet import Fleet
-from jaxsched.dispatch.policies.policy import Policy, first_memory, for_one_stream
+from jaxsched.dispatch.policies.policy import Policy, first_memory
 from jaxsched.dispatch.precision import Precise
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import Job, Source, power_of_two
@@ -60,10 +60,14 @@ class Setup(NamedTuple):
 
     @classmethod
     def of(cls, policy: Policy, source: Source, fleet: Fleet, config: RunConfig) -> "Setup":
-        policy, arrays = for_one_stream(policy), fleet_arrays(fleet, source, config.width)
+        arrays = fleet_arrays(fleet, source, config.width)
         reads = fields_read(policy, source, fleet, arrays)
         shared = Shared(
-            arrays._replace(sample_every=np.float32(config.sample_every) if config.sample_every else None),
+            arrays._replace(
+                sample_every=np.float32(config.sample_every) if config.sample_every else None,
+                panic_threshold=np.float32(policy.panic_threshold) if policy.panic_threshold else None,
+                draws_full=np.True_ if policy.draws_full else None,
+            ),
             policy.params,
             first_memory(policy, arrays.width),
             Counting.of(config, source.jobs),

@@ -60,9 +60,13 @@ def with_new_job(rules: RetryArrays, retries: Retries) -> Retries:
     return retries._replace(saved=select(saved.value < rules.budget_burst, saved, Precise(rules.budget_burst, 0)))
 
 
-def is_retried(rules: RetryArrays, retries: Retries, lost: Attempt, status: Array) -> Array:
-    wanted = ((rules.causes >> status) & 1 == 1) & (lost.retries < rules.most)
-    return wanted if rules.budget is None else wanted & (retries.saved.value >= WHOLE_RETRY)
+def is_retried(fleet: FleetArrays, state: State, lost: Attempt, status: Array) -> Array:
+    rules = fleet.retries
+    assert rules and state.retries
+    retried = ((rules.causes >> status) & 1 == 1) & (lost.retries < rules.most)
+    if state.breaker and fleet.breaker:
+        retried &= state.breaker.retries < fleet.breaker.retries
+    return retried if rules.budget is None else retried & (state.retries.saved.value >= WHOLE_RETRY)
 
 
 def back_off(rules: RetryArrays, state: State, lost: Attempt, machine: Array) -> State:
@@ -72,6 +76,7 @@ def back_off(rules: RetryArrays, state: State, lost: Attempt, machine: Array) ->
     seconds *= 1 - rules.jitter * draws.uniform(draws.threefry(state.retries.key, lost.number, lost.retries + 1)[0])
     sent, (rows, row) = state.now.plus(seconds), state.rows.take()
     retries = state.retries if rules.budget is None else state.retries._replace(saved=state.retries.saved.plus(-1.0))
-    state = progressed(state._replace(rows=rows, retries=retries), row, machine=NONE)
+    breaker = state.breaker and state.breaker._replace(retries=state.breaker.retries + 1)
+    state = progressed(state._replace(rows=rows, retries=retries, breaker=breaker), row, machine=NONE)
     state = store(state, row, lost._replace(sent=sent, retries=lost.retries + 1, last_machine=machine))
     return _set_timer(state, row, sent, lost.number, RETRY, False)

@@ -31,6 +31,8 @@ def check_fleet_events(source: Source, fleet: Fleet) -> None:
     if rules := fleet.autoscale:
         rates["autoscale.period"] = 1 / rules.period if rules.target else 0
         rates["autoscale.repeat"] = len(rules.schedule) / rules.repeat if rules.repeat else 0
+    if fleet.client and fleet.client.eject_after:
+        rates["client.eject_interval"] = 1 / fleet.client.eject_interval
     for name, rate in rates.items():
         if rate * seconds > MAX_JOBS:
             raise InputError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine import client, service
-from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.arrays import Breaker, EjectionArrays, FleetArrays
 from jaxsched.dispatch.engine.discipline import Discipline, Served
 from jaxsched.dispatch.engine.loop import Carry, OnEnd
 from jaxsched.dispatch.engine.outcome import COMPLETED, FAILED, TIMED_OUT, Ended, Outcome
@@ -38,6 +38,15 @@ def _ended(state: State, attempt: Attempt, progress: Progress, machine: Array, s
         ttft, tpot = select(completed, (outcome.wait + served.prefill, served.decode / later_tokens), (0, 0))
     attempts = jnp.int32(1) if attempt.retries is None else attempt.retries + 1
     return Ended(attempt.number, attempt.arrival.value, attempt.job, outcome, attempts, ttft, tpot)
+
+
+def _judged(rules: EjectionArrays, state: State, machine: Array, failed: Array) -> State:
+    """Count an answer or a failure of `machine`, if any. The roster follows an ejection in the next event."""
+    assert state.ejection
+    ejection, is_outlier = state.ejection.counted(rules, machine, failed)
+    ejection = when(is_outlier, lambda own: own.with_outlier(rules, machine, state.now, state.roster.started), ejection)
+    roster = state.roster._replace(next_change=select(is_outlier, state.now, state.roster.next_change))
+    return state._replace(ejection=ejection, roster=roster)
 
 
 def move(
@@ -73,18 +82,26 @@ def move(
         taken = leaves & (times_out | (kind == FAILURE) | (kind == RELEASE))
         state = when(taken, lambda state: service.take_out(fleet, discipline, state, row, progress), state)
         state = service.progressed(state, row_if(leaves & (state.outages is not None), row), machine=NONE)
-    if fleet.retries or fleet.max_jobs is not None:
+    if fleet.retries or fleet.holds:
         retries = state.retries and state.retries._replace(made=state.retries.made + count(kind == RETRY))
-        state = state._replace(sending=Sending(row_if(sends, row), attempt), retries=retries)
+        state = state._replace(sending=Sending(row_if(sends, row), attempt, kind == RELEASE), retries=retries)
     state = state._replace(rows=when(leaves & ~sends, lambda rows: rows.give_back(row), state.rows))
 
     status = jnp.where(kind == SERVICE, COMPLETED, jnp.where(times_out, TIMED_OUT, FAILED))
     machine = finished_on if progress.machine is None else progress.machine
     status, machine = select(kind == LOSS, (state.loss.status, state.loss.machine), (status, machine))
     state, ends = state._replace(loss=state.loss._replace(row=NONE)), ~sends & ~was_orphan
+    if state.breaker:
+        freed = (
+            count(ends & (progress.machine >= 0)),
+            count(ends & (attempt.retries is not None and attempt.retries > 0)),
+        )
+        state = state._replace(breaker=Breaker(state.breaker.requests - freed[0], state.breaker.retries - freed[1]))
+    if fleet.ejection:
+        state = _judged(fleet.ejection, state, row_if(ends, machine), status != COMPLETED)
     if (rules := fleet.retries) and state.retries:
         machine = jnp.where(machine >= 0, machine, attempt.last_machine)
-        retried = ends & client.is_retried(rules, state.retries, attempt, status)
+        retried = ends & ~((kind == LOSS) & state.loss.final) & client.is_retried(fleet, state, attempt, status)
         state, ends = (
             when(retried, lambda state: client.back_off(rules, state, attempt, machine), state),
             ends & ~retried,

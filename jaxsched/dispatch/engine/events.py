@@ -11,10 +11,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine import balancer, changes, client, endings, service
-from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.arrays import Breaker, FleetArrays
 from jaxsched.dispatch.engine.autoscaler import Autoscaler
 from jaxsched.dispatch.engine.backlogs import Slots
 from jaxsched.dispatch.engine.discipline import Discipline, Served
+from jaxsched.dispatch.engine.ejection import Ejection
 from jaxsched.dispatch.engine.handover import hand_over
 from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.loop import Carry, OnEnd, Stream
@@ -58,9 +59,8 @@ def next_event(fleet: FleetArrays, state: State) -> Event:
     if queues and state.outages:
         machine = state.outages.first_failing
         events.append(at_once(FAILURE, machine >= 0, get(queues.first, machine)))
-    if queues and fleet.max_jobs is not None:
-        can_leave = (queues.at_balancer > 0) & ((roster.with_room > 0) | (roster.serving == 0))
-        events.append(at_once(RELEASE, can_leave, queues.first_at_balancer))
+    if queues and fleet.holds:
+        events.append(at_once(RELEASE, balancer.can_release(fleet, state), queues.first_at_balancer))
     if state.timers:
         events.append(client.next_timer(fleet, state))
     events.append(Event(ARRIVAL, balancer.next_arrival(fleet, state)))
@@ -80,7 +80,7 @@ class Events:
 
     def _progress(self, fleet: FleetArrays) -> Progress:
         """A row with the fields that this fleet needs."""
-        moves = fleet.has_timers or fleet.max_jobs is not None or fleet.outages is not None
+        moves = fleet.has_timers or fleet.holds or fleet.outages or fleet.breaker
         return Progress(
             machine=NONE if moves else None,
             placed=NOUGHT if self.view.responses or fleet.llm is not None else None,
@@ -104,8 +104,8 @@ class Events:
             rows=FreeRows.of(rows),
             attempts=table_of(kept, rows),
             progress=table_of(progress, rows),
-            sending=Sending(NONE, attempt),
-            loss=Loss(NONE, COMPLETED, NONE),
+            sending=Sending(NONE, attempt, NO),
+            loss=Loss(NONE, COMPLETED, NONE, NO),
             held=table_of(ZERO, machines),
             activity=table_of(Activity.idle(fleet), machines),
             soonest=Node(ZERO, NOT_DUE),
@@ -113,6 +113,8 @@ class Events:
             queues=Queues(*queues) if fleet.has_queues else None,
             timers=timers if fleet.has_timers else None,
             retries=fleet.retries and Retries(own.key("jitter"), NOUGHT.plus(fleet.retries.budget_burst), ZERO),
+            breaker=fleet.breaker and Breaker(ZERO, ZERO),
+            ejection=fleet.ejection and Ejection.none(fleet.ejection, machines),
             roster=None,  # type: ignore[arg-type]
             outages=fleet.outages and Outages.at_start(fleet.outages, machines, own.key("outage")),
             autoscaler=fleet.autoscale and Autoscaler.at_start(fleet.autoscale, machines),

@@ -8,7 +8,7 @@ from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.discipline import Discipline
 from jaxsched.dispatch.engine.outcome import COMPLETED, FAILED, REJECTED
 from jaxsched.dispatch.engine.state import Loss, Sending, State
-from jaxsched.dispatch.engine.tables import NONE, count, get, row_if, when
+from jaxsched.dispatch.engine.tables import NO, NONE, count, get, row_if, when
 
 
 def hand_over(fleet: FleetArrays, discipline: Discipline, state: State, row: Array) -> State:
@@ -23,10 +23,11 @@ def hand_over(fleet: FleetArrays, discipline: Discipline, state: State, row: Arr
     if state.outages and fleet.outages:
         fails |= get(state.outages.down, machine) & ~fleet.outages.silent
     status = jnp.where(fails, FAILED, jnp.where(rejected, REJECTED, COMPLETED))
-    state = service.progressed(state._replace(sending=Sending(row, attempt)), row, machine=NONE)
+    state = service.progressed(state._replace(sending=Sending(row, attempt, NO)), row, machine=NONE)
     state = when(status == COMPLETED, lambda state: service.join(fleet, discipline, state, machine), state)
     return state._replace(
-        sending=Sending(NONE, attempt),
-        loss=Loss(row_if(status != COMPLETED, row), status, row_if(serving.any(), machine)),
+        sending=Sending(NONE, attempt, NO),
+        loss=Loss(row_if(status != COMPLETED, row), status, row_if(serving.any(), machine), NO),
+        breaker=state.breaker and state.breaker._replace(requests=state.breaker.requests - count(status != COMPLETED)),
         too_large=state.too_large + count(too_large & ~fails),
     )

@@ -52,21 +52,27 @@ def _waited(fleet: FleetArrays, state: State, row: Array) -> Array | None:
     return None if fleet.llm is None or not state.progress.placed else state.now.minus(get(state.progress.placed, row))
 
 
-def _after_visit(state: State, machine: Array, served: Served, was_soonest: Any = None) -> State:
-    own = get(state.activity, machine).after(state.now, served)
+def _after_visit(fleet: FleetArrays, state: State, machine: Array, served: Served, was_soonest: Any = None) -> State:
+    before = get(state.activity, machine)
+    own, usage = (
+        before.after(state.now, served),
+        state.usage.with_visit(fleet, state.now, machine, before, state.roster.in_service),
+    )
     activity, soonest = put(state.activity, machine, own), state.soonest
     sooner = jnp.where(machine < soonest.row, ~soonest.key.is_before(own.due), own.due.is_before(soonest.key))
     was_soonest = machine == soonest.row if was_soonest is None else was_soonest
     soonest = when(was_soonest, lambda _: _soonest(activity.due), select(sooner, Node(machine, own.due), soonest))
-    return state._replace(activity=activity, soonest=soonest)
+    return state._replace(activity=activity, soonest=soonest, usage=usage)
 
 
 def _held_changed(fleet: FleetArrays, state: State, machine: Array, change: Any) -> State:
     before, roster = get(state.held, machine), state.roster
     after = before + change
     if fleet.max_jobs is not None:
-        most = jnp.where(get(roster.in_service, machine), get(fleet.max_jobs, machine), 0)
+        most = jnp.where(get(roster.open, machine), get(fleet.max_jobs, machine), 0)
         roster = roster._replace(with_room=roster.with_room + count(after < most) - count(before < most))
+    if roster.passed_over is not None:
+        roster = roster._replace(passed_over=put(roster.passed_over, row_if(after < before, machine), False))
     if state.autoscaler:
         drained = (after == 0) & (before > 0) & ~get(state.autoscaler.wanted, machine)
         roster = roster._replace(next_change=select(drained, state.now, roster.next_change))
@@ -75,13 +81,13 @@ def _held_changed(fleet: FleetArrays, state: State, machine: Array, change: Any)
 
 def join(fleet: FleetArrays, discipline: Discipline, state: State, machine: Array) -> State:
     """The attempt that is being sent comes to `machine`. On a dead one it hangs."""
-    row, attempt = state.sending
+    row, attempt, _ = state.sending
     alive = state.outages is None or ~state.outages.is_dead(machine)
 
     def visit(both: tuple[State, Array]) -> tuple[State, Array]:
         state = both[0]
         own, served = discipline.join(fleet, state.discipline, _visit(state, machine, row, attempt.job, np.float32(0)))
-        return _after_visit(state._replace(discipline=own), machine, served), jnp.asarray(served.started)
+        return _after_visit(fleet, state._replace(discipline=own), machine, served), jnp.asarray(served.started)
 
     state, started = when(alive, visit, (_held_changed(fleet, state, machine, 1), jnp.asarray(NO)))
     if state.queues:
@@ -105,7 +111,9 @@ def serve(fleet: FleetArrays, discipline: Discipline, state: State) -> tuple[Sta
         return progressed(state._replace(queues=queues), head, waiting=False, started=state.now)
 
     state = when(fleet.most_running is not None and served.started, start_head, state._replace(discipline=own))
-    state = _held_changed(fleet, _after_visit(state, machine, served, True), machine, -count(served.finished >= 0))
+    state = _held_changed(
+        fleet, _after_visit(fleet, state, machine, served, True), machine, -count(served.finished >= 0)
+    )
     if (finished := state.notes.finished) and state.progress.placed:
         response = state.now.minus(get(state.progress.placed, served.finished))
         finished = finished.with_one(row_if(served.finished >= 0, machine), response)
@@ -135,7 +143,7 @@ def take_out(fleet: FleetArrays, discipline: Discipline, state: State, row: Arra
         queued = get(state.queues.first, machine) >= 0 if state.queues else jnp.asarray(NO)
         seen = _visit(state, machine, row, get(state.attempts.job, row), _waited(fleet, state, row))
         own, served = discipline.leave(fleet, state.discipline, seen, ~progress.waiting, queued)
-        return _after_visit(state._replace(discipline=own), machine, served, True)
+        return _after_visit(fleet, state._replace(discipline=own), machine, served, True)
 
     state = when(state.queues is not None and progress.waiting | ~alive, dequeue, state)
     state = when((fleet.timeout is not None or fleet.client_timeout is not None) and alive, visit, state)
@@ -159,7 +167,7 @@ def crash(fleet: FleetArrays, discipline: Discipline, state: State, machine: Arr
 
     queues = state.queues._replace(first=put(state.queues.first, machine, NONE))
     state = state._replace(queues=queues, discipline=discipline.crash(fleet, state.discipline, machine))
-    state = _after_visit(state, machine, Served(np.float32(NEVER), np.float32(0), load=np.float32(0)), True)
+    state = _after_visit(fleet, state, machine, Served(np.float32(NEVER), np.float32(0), load=np.float32(0)), True)
     rows = jnp.where(get(state.held, machine) > 0, state.rows.untouched, 0)
     return lax.fori_loop(ZERO, rows, strand, state)  # type: ignore[no-any-return]
 

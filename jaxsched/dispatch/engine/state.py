@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsched.dispatch.engine.arrays import Breaker
 from jaxsched.dispatch.engine.autoscaler import Autoscaler
 from jaxsched.dispatch.engine.backlogs import Slots
+from jaxsched.dispatch.engine.ejection import Ejection
 from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.loop import Stream
 from jaxsched.dispatch.engine.outages import Outages
@@ -52,6 +54,7 @@ class Sending(NamedTuple):
 
     row: Any  # NONE if there is none
     attempt: Attempt
+    released: Any  # whether it has left the queue
 
 
 class Loss(NamedTuple):
@@ -60,6 +63,7 @@ class Loss(NamedTuple):
     row: Any  # NONE if there is none
     status: Any
     machine: Any
+    final: Any  # whether the circuit breaker turned it away, which rules out a retry
 
 
 class Queues(NamedTuple):
@@ -89,10 +93,14 @@ class Roster(NamedTuple):
     """What changes of the fleet decide."""
 
     next_change: Precise
-    in_service: Any  # [machines] wanted, started and not known to be down
-    paid: Any  # [machines]
-    serving: Any  # how many are in service, and take new attempts
+    paid: Any  # [machines], like the next four
+    started: Any  # wanted, and past its start-up
+    in_service: Any  # and also not known to be down
+    open: Any  # whether the balancer sends new attempts there
+    passed_over: Any  # whether it has had room since before the balancer's queue formed; None unless `draws_full`
+    serving: Any  # how many are open
     with_room: Any  # and how many of those hold fewer than `max_jobs`
+    will_start: Any  # whether the fleet has scaled to zero, and attempts wait for it
 
 
 class Notes(NamedTuple):
@@ -117,6 +125,8 @@ class State(NamedTuple):
     queues: Queues | None
     timers: Timers | None
     retries: Retries | None
+    breaker: Breaker | None
+    ejection: Ejection | None
     roster: Roster
     outages: Outages | None
     autoscaler: Autoscaler | None

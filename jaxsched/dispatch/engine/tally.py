@@ -124,7 +124,10 @@ class Tally(NamedTuple):
 
         sums = Sums(
             {name: jobs + count(flags[name] & counted) for name, jobs in self.sums.counts.items()},
-            {name: total.plus(jnp.where(times[name][1], times[name][0], 0)) for name, total in self.sums.times.items()},
+            {
+                name: total.summed(jnp.where(times[name][1], times[name][0], 0))
+                for name, total in self.sums.times.items()
+            },
             {name: jobs + within(name) for name, jobs in self.sums.within.items()},
         )
         if log:

@@ -1,14 +1,16 @@
-"""What a fleet has used. Each machine counts its own busy time, and the sums are settled when the fleet changes."""
+"""What a fleet has used. Each visit adds a machine's work, and the sums are settled when the fleet changes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.discipline import Served
-from jaxsched.dispatch.engine.tables import ZERO, put
+from jaxsched.dispatch.engine.tables import ZERO, get, put
 from jaxsched.dispatch.precision import NEVER, NOT_DUE, NOUGHT, Precise
 
 MOST_SAMPLES = 1024
@@ -21,71 +23,99 @@ class Activity(NamedTuple):
     visited: Precise
     due: Precise  # its own next event
     busy: Any  # slots
-    unsettled: Precise  # busy slot-seconds up to the visit that are not in `Usage` yet
     load: Any  # what the autoscaler of an llm fleet reads; None in any other fleet
-    unsettled_load: Any  # its integral, likewise
 
     @classmethod
     def idle(cls, fleet: FleetArrays) -> "Activity":
         load = np.float32(0) if fleet.llm is not None and fleet.autoscale and fleet.autoscale.target else None
-        return cls(NOUGHT, NOT_DUE, np.float32(0), NOUGHT, load, load)
+        return cls(NOUGHT, NOT_DUE, np.float32(0), load)
 
     def after(self, now: Precise, served: Served) -> "Activity":
-        seconds = now.minus(self.visited)
-        loads = (None, None) if self.load is None else (served.load, self.unsettled_load + self.load * seconds)
-        return Activity(now, now.plus(served.next_event), served.busy, self.unsettled.plus(self.busy * seconds), *loads)
+        return Activity(now, now.plus(served.next_event), served.busy, None if self.load is None else served.load)
+
+
+class Work(NamedTuple):
+    """What machines have done. A sum that nothing reads is None."""
+
+    busy: Any  # slot-seconds
+    energy: Any  # joules beyond those of idle machines
+    utilized: Any  # machine-seconds in service, each weighted by its share of busy slots
+    load: Any  # the same, weighted by what the autoscaler reads
+
+    @classmethod
+    def of(
+        cls, fleet: FleetArrays, own: Callable[[Any], Any], activity: Activity, in_service: Any, seconds: Any
+    ) -> "Work":
+        """Of the machines that `own` picks from the fleet's arrays, which have been so active for these `seconds`."""
+        busy, energy, utilized, load = activity.busy * seconds, None, None, None
+        share = busy / jnp.maximum(own(fleet.slots), 1).astype(jnp.float32)
+        if fleet.has_watts is not None:
+            energy = share * (own(fleet.busy_watts) - own(fleet.idle_watts))
+        if fleet.sample_every is not None:
+            utilized = jnp.where(own(in_service), share, 0)
+        if target := fleet.autoscale and fleet.autoscale.target:
+            load = busy / own(target.requested) if activity.load is None else activity.load * seconds
+            load = jnp.where(own(in_service), load, 0)
+        return cls(busy, energy, utilized, load)
 
 
 class Used(NamedTuple):
-    busy: Any  # slot-seconds
+    """What the fleet has used: `Work`, with the energy of idle machines too, and the time that it has run."""
+
+    busy: Any
+    energy: Any
+    utilized: Any
+    load: Any
+    in_service: Any  # machine-seconds
     machine_seconds: Any  # that are paid for, like the next two
     slot_seconds: Any
     price_seconds: Any
-    energy: Any  # joules
-    in_service: Any  # machine-seconds
-    utilized: Any  # the same, each weighted by its machine's utilization
+
+
+def _is_sum(node: Any) -> bool:
+    return isinstance(node, Precise)
 
 
 class Usage(NamedTuple):
     settled: Precise  # when
-    totals: Precise  # [the fields of `Used`]
+    totals: Precise  # [the fields of `Used`] until then
+    work: Work  # since then, up to each machine's last visit
     sampled: Any  # how often
     samples: Any  # [MOST_SAMPLES, SAMPLED] sums from the start, or None
 
     @classmethod
     def none(cls, fleet: FleetArrays) -> "Usage":
         samples = None if fleet.sample_every is None else jnp.zeros((MOST_SAMPLES, len(SAMPLED)), jnp.float32)
-        return cls(NOUGHT, Precise.full(len(Used._fields)), ZERO, samples)
+        work = Work.of(fleet, lambda array: array, Activity.idle(fleet), True, 0)
+        return cls(NOUGHT, Precise.full(len(Used._fields)), jax.tree.map(lambda _: NOUGHT, work), ZERO, samples)
+
+    def _unsettled(self, fleet: FleetArrays, now: Precise, activity: Activity) -> Array:
+        seconds = now.minus(activity.visited)
+        return jnp.minimum(seconds, now.minus(self.settled)) if fleet.changes else seconds
+
+    def with_visit(
+        self, fleet: FleetArrays, now: Precise, machine: Array, before: Activity, in_service: Array
+    ) -> "Usage":
+        more = Work.of(
+            fleet, lambda array: get(array, machine), before, in_service, self._unsettled(fleet, now, before)
+        )
+        return self._replace(work=jax.tree.map(Precise.summed, self.work, more, is_leaf=_is_sum))
 
     def settle(
         self, fleet: FleetArrays, now: Precise, activity: Activity, paid: Array, in_service: Array, up: Any
-    ) -> tuple["Usage", Activity, Used]:
+    ) -> tuple["Usage", Used]:
         """Add and return what was used until `now`, while the marked machines were paid for, in service and up."""
-        seconds, since_visit = now.minus(self.settled), activity.busy * now.minus(activity.visited)
-        busy = activity.unsettled.plus(since_visit).value
-        utilized = busy / jnp.maximum(fleet.slots, 1).astype(jnp.float32)
-        load = utilized
-        if activity.load is not None:
-            load_since_visit = activity.load * now.minus(activity.visited)
-            load, activity = (
-                activity.unsettled_load + load_since_visit,
-                activity._replace(unsettled_load=-load_since_visit),
-            )
+        rest = Work.of(fleet, lambda array: array, activity, in_service, self._unsettled(fleet, now, activity))
+        work = jax.tree.map(lambda total, more: total.value + more.sum(), self.work, rest, is_leaf=_is_sum)
+        busy, energy, utilized, load = (jnp.float32(0) if total is None else total for total in work)
 
         def over(machines: Array, rate: Any = 1) -> Array:
-            return jnp.where(machines, rate, 0).sum(dtype=jnp.float32) * seconds
+            return jnp.where(machines, rate, 0).sum(dtype=jnp.float32) * now.minus(self.settled)
 
-        used = Used(
-            busy=busy.sum(),
-            machine_seconds=over(paid),
-            slot_seconds=over(paid, fleet.slots),
-            price_seconds=over(paid, fleet.price),
-            energy=over(paid & up, fleet.idle_watts) + (utilized * (fleet.busy_watts - fleet.idle_watts)).sum(),
-            in_service=over(in_service),
-            utilized=jnp.where(in_service, load, 0).sum(),
-        )
-        activity = activity._replace(unsettled=Precise(-since_visit, jnp.zeros_like(since_visit)))
-        return self._replace(settled=now, totals=self.totals.plus(jnp.stack(used))), activity, used
+        times = over(in_service), over(paid), over(paid, fleet.slots), over(paid, fleet.price)
+        used = Used(busy, energy + over(paid & up, fleet.idle_watts), utilized, load, *times)
+        none = jax.tree.map(jnp.zeros_like, self.work)
+        return self._replace(settled=now, totals=self.totals.plus(jnp.stack(used)), work=none), used
 
     def next_sample(self, fleet: FleetArrays, stream: Array) -> Precise:
         moment = self.sampled.astype(jnp.float32) * fleet.sample_every

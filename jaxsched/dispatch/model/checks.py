@@ -14,13 +14,13 @@ MAX_STREAMS = 2**20
 MAX_CHUNK = 2**18  # streams in a block
 MAX_RECORDS = 20_000_000
 MAX_UNFINISHED_JOBS = 2**25  # at once in a stream
-MAX_HELD_JOBS = 2**16  # at once in a stream of the event engine
+MAX_HELD_JOBS = 2**16  # and in one that a learner trains on
 MAX_SECONDS = 1e8
 MAX_TOKENS = 10_000_000  # of a prompt, or of an output
 
 
 class TooManyJobs(InputError):
-    """A stream of the event engine came to hold `MAX_HELD_JOBS` at once: its fleet is far too small."""
+    """A stream came to hold `MAX_UNFINISHED_JOBS` at once: its fleet is far too small."""
 
 
 def number_words(low: float, high: float, *, whole: bool) -> str:

@@ -22,6 +22,7 @@ from jaxsched.errors import InputError
 Discipline = Literal["fifo", "shared", "llm"]
 Watts = Annotated[float, between(0, 1e9)]
 FOR_LLM, FOR_MODEL = Needs("discipline", "llm"), Needs("model", article="a ")
+CLIENT_EVENTS = ("timeout", "retries", "eject_after", "max_requests")
 ALWAYS_RECORDED = ("count", "type", "speed", "slots", "price", "groups", "slowdown", "queue_limit", "timeout")
 
 
@@ -174,6 +175,10 @@ class Fleet(Table):
         self._check_outages()
         if self.autoscale:
             self.autoscale.check_fits(self.machines)
+            if self.autoscale.request and self.is_llm:
+                raise InputError("autoscale.request is for cores; an llm fleet follows autoscale.metric")
+            if (self.autoscale.target or 0) > self.full_utilization:
+                raise InputError(f"autoscale.target can never be met: full machines read {self.full_utilization:.3g}")
 
     def _check_groups_agree(self) -> None:
         if len({group.discipline == "llm" for group in self.groups}) > 1:
@@ -240,6 +245,12 @@ class Fleet(Table):
         return any(group.role == "prefill" for group in self.groups)
 
     @property
+    def full_utilization(self) -> float:
+        """What the autoscaler reads of the smallest machine when all its slots are busy."""
+        request = self.autoscale and self.autoscale.request
+        return min(group.slots for group in self.groups) / request if request else 1.0
+
+    @property
     def has_outages(self) -> bool:
         return bool(self.outages) or any(group.mtbf for group in self.groups)
 
@@ -250,7 +261,7 @@ class Fleet(Table):
     @property
     def needs_events(self) -> bool:
         """Whether a job's fate can change after it is placed, so that a run needs the event engine."""
-        waits_or_retries = self.client and (self.client.timeout or self.client.retries)
+        waits_or_retries = self.client and any(getattr(self.client, key) for key in CLIENT_EVENTS)
         unplain = any(group.discipline != "fifo" or group.max_jobs for group in self.groups)
         return bool(unplain or any(self.priority.values()) or self.has_outages or waits_or_retries or self.autoscale)
 

@@ -1,7 +1,7 @@
 """What a policy is, and what it is shown."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +34,7 @@ class Observation(NamedTuple):
     finished: Array | None = None  # [machines] jobs that finished since the last arrival
     mean_response: Array | None = None  # [machines] of those jobs; 0 if none
     peak_response: Array | None = None  # [machines] of those jobs; 0 if none
-    usable: Any = None  # [machines] whether it can take the job
+    usable: Any = True  # [machines] whether it can take the job
     # The next six are None unless the machines are replicas of a language model.
     input_tokens: Array | None = None  # of this request's prompt
     running: Array | None = None  # [machines] sequences in the batch
@@ -57,12 +57,10 @@ class Observation(NamedTuple):
 
     def lowest(self, cost: Array) -> Array:
         """The usable machine with the lowest `cost`, with ties broken as the run asks."""
-        rank = self.tiebreak
-        if self.usable is not None:
-            worst = jnp.iinfo(cost.dtype).max if jnp.issubdtype(cost.dtype, jnp.integer) else jnp.inf
-            cost, rank = jnp.where(self.usable, cost, worst), jnp.where(self.usable, rank, NO_RANK)
+        worst = jnp.iinfo(cost.dtype).max if jnp.issubdtype(cost.dtype, jnp.integer) else jnp.inf
+        cost = jnp.where(self.usable, cost, worst)
         cost = jax.lax.optimization_barrier(cost)  # computed twice, it could round two ways and equal no minimum
-        return jnp.where(cost == cost.min(axis=0, keepdims=True), rank, NO_RANK).min(axis=0) & (2**INDEX_BITS - 1)
+        return jnp.where(self.usable & (cost == cost.min()), self.tiebreak, NO_RANK).min() & (2**INDEX_BITS - 1)
 
 
 Act = Callable[[Any, Any, Observation, Array], tuple[Any, Array]]
@@ -90,6 +88,8 @@ class Policy:
     tracks_jobs: bool = False
     ignores_padding: bool = False  # whether more machines, which are never usable and have no slots, change nothing
     real_balancer: bool = False  # whether it reads only what a real load balancer knows
+    panic_threshold: float = 0.0  # with under this share of the machines healthy, all are usable, as in Envoy
+    draws_full: bool = False  # whether machines at `max_jobs` are usable; an attempt for one waits at the balancer
     machines: int | None = None  # the only fleet size that it serves, if it has one
     seed: int | None = None  # the training seed that made it, if any
     grid_point: Mapping[str, Any] | None = None  # the values of a training grid that made it, if any
@@ -105,64 +105,3 @@ def first_memory(policy: Policy, machines: int) -> Any:
         return leaf if isinstance(leaf, jax.Array) and not leaf.weak_type else np.asarray(leaf, jnp.result_type(leaf))
 
     return jax.tree.map(typed, policy.init(policy.params, machines))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Batched(Policy):
-    """A policy whose `act` also takes many streams as the last axis of every array, and never picks padding.
-
-    Padding is a machine with no slots. This layout is several times faster on a CPU than the one `vmap` picks.
-    """
-
-    ignores_padding: bool = True
-    random: bool = False  # whether `act` reads its key; if not, it gets None
-    counts_only: bool = False  # of what `tracks_jobs` gives, it reads only `unfinished`
-
-
-@dataclass(frozen=True)
-class _OnOneStream:
-    act: Act
-
-    def __call__(self, params: Any, memory: Any, seen: Observation, key: Array) -> Any:
-        arguments = jax.tree.map(lambda leaf: leaf[..., None], (memory, seen, key))
-        return jax.tree.map(lambda leaf: leaf[..., 0], self.act(params, *arguments))
-
-
-def for_one_stream(policy: Policy) -> Policy:
-    if not isinstance(policy, Batched):
-        return policy
-    memory = lambda _, machines: jax.tree.map(lambda leaf: leaf[..., 0], start_memory(policy, machines, 1))  # noqa: E731
-    return replace(policy, act=_OnOneStream(policy.act), init=memory)
-
-
-def act_on_streams(act: Act, batched: bool) -> Act:
-    """`act` for arrays whose last axis is streams."""
-    return act if batched else jax.vmap(act, in_axes=(None, -1, -1, 0), out_axes=-1)
-
-
-def start_memory(policy: Policy, machines: int, streams: int) -> Any:
-    """Each stream's first memory, with streams as the last axis."""
-
-    def spread(leaf: Any) -> Array:
-        leaf = jnp.asarray(leaf)
-        # The cast also removes weak types. Built-in policies compute in 32 bits even under `jax_enable_x64`.
-        narrow = isinstance(policy, Batched) and leaf.dtype.itemsize == 8
-        leaf = leaf.astype(f"{leaf.dtype.kind}4" if narrow else leaf.dtype)
-        return jnp.broadcast_to(leaf[..., None], (*leaf.shape, streams))
-
-    return jax.tree.map(spread, policy.init(policy.params, machines))
-
-
-def machine_index(like: Array) -> Array:
-    """Each entry's index on the first axis."""
-    return jax.lax.broadcasted_iota(jnp.int32, like.shape, 0)
-
-
-def one_hot(machine: Array, like: Array) -> Array:
-    """[machines, streams], the shape of `like`: true at each stream's `machine`."""
-    return machine_index(like) == machine[None]
-
-
-def pick(values: Array, chosen: Array) -> Array:
-    """Each stream's value at its `one_hot` machine."""
-    return jnp.where(chosen, values, 0).sum(axis=0, dtype=values.dtype)

@@ -96,6 +96,7 @@ _FIXED = [
         balancers.envoy_least_request,
         balancers.no_schedule,
         name="envoy-least-request",
+        panic_threshold=0.5,
         sees="counts, weights",
         picks="The less busy of two random machines, or turns by size and load, as Envoy does it.",
     ),
@@ -108,6 +109,7 @@ _FIXED = [
     Balancer(
         balancers.haproxy_random,
         name="haproxy-random",
+        draws_full=True,
         sees="two counts, weights",
         picks="The less busy of two machines drawn by their size, which may be one twice, as HAProxy does it.",
     ),
@@ -125,6 +127,7 @@ _NEWER = [
         balancers.haproxy_random_by_rate,
         balancers.no_requests,
         name="haproxy-3.4-random",
+        draws_full=True,
         sees="two counts, weights",
         picks="The less busy of two machines drawn by their size, or else the less used lately, as HAProxy 3.4 does.",
     ),

@@ -105,14 +105,12 @@ def draw_job(rates: Rates, law: Law, seed: ArrayLike, stream: Array, index: Arra
 
 
 @partial(jax.jit, static_argnames=("law", "steps"))
-def _draw_table(rates: Rates, law: Law, seed: Array, streams: Array, start: Array, steps: int, jobs: Any = None) -> Job:
-    """Jobs [steps, streams] from `start` on. If the streams end after so many `jobs`, the first has no gap."""
+def _draw_table(rates: Rates, law: Law, seed: Array, streams: Array, start: Array, steps: int, jobs: Array) -> Job:
+    """Jobs [steps, streams] from `start` on. The first has no gap, nor has any past the last of the `jobs`."""
     index = start + jnp.arange(steps, dtype=jnp.int32)
     pairs = (both.ravel() for both in jnp.meshgrid(jnp.asarray(streams, jnp.int32), index))
     job = kernel(partial(draw_job, rates, law, seed))(*pairs)  # in a kernel, like a run's, so that no bit differs
     job = jax.tree.map(lambda field: field.reshape(steps, -1), job)
-    if jobs is None:
-        return job
     real = (index < jobs)[:, None]
     return job._replace(gap=jnp.where(real & (index > 0)[:, None], job.gap, 0), length=jnp.where(real, job.length, 0))
 
@@ -341,11 +339,3 @@ class Workload:
         """
         word = seed if isinstance(seed, jax.Array) else np.uint32(seed)
         return _draw_table(self.rates(), self.law, word, streams, np.int32(start), steps, np.int32(self.jobs))  # type: ignore[no-any-return]
-
-
-def draw_jobs(workload: Workload, rates: Rates, seed: ArrayLike, streams: Any, start: ArrayLike, steps: int) -> Job:
-    """Jobs `start` to `start + steps` of streams that never end, with these `rates` in place of the workload's own.
-
-    All but `workload` and `steps` may be traced; the seed is a uint32. A generator's types ignore `rates.thresholds`.
-    """
-    return _draw_table(rates, workload.law, seed, streams, start, steps)

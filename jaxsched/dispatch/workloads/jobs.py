@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -12,7 +11,7 @@ from jaxtyping import Array
 from jaxsched.dispatch.workloads.prefixes import PrefixTree
 from jaxsched.runtime import draws
 
-STEPS = 1024  # jobs of a stream in a chunk, which is drawn in one call and placed in another, for most runs
+STEPS = 1024  # jobs of a stream that the host draws at once
 
 
 def power_of_two(least: float) -> int:
@@ -82,9 +81,3 @@ def with_estimate(job: Job, error: ArrayLike, seed: ArrayLike, stream: ArrayLike
     """Add a length estimate that is right on average, and off by a log-normal factor of log deviation `error`."""
     noise = draws.normal(draws.threefry(draws.purpose_key(seed, "estimate"), stream, index)[0])
     return job._replace(estimate=job.length * jnp.exp(error * noise - error * error / 2))
-
-
-@jax.jit
-def with_estimates(jobs: Job, error: ArrayLike, seed: ArrayLike, streams: Array, start: ArrayLike) -> Job:
-    steps = start + jnp.arange(jobs.length.shape[0], dtype=jnp.int32)
-    return with_estimate(jobs, error, seed, streams[None], steps[:, None])

@@ -1,1 +1,0 @@
-"""Engines, which decide what becomes of a job once a policy has placed it."""
