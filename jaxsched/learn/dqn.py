@@ -27,13 +27,15 @@ from jaxsched.learn.networks import Chooser, count_weights, first_weights, rate,
 from jaxsched.learn.qlearning import Imitation, QNetwork, State, TableQNetwork, Trainable
 from jaxsched.learn.simulator import Episode, Simulator, Sums
 from jaxsched.learn.trainer import Trainer
-from jaxsched.runtime import draws
+from jaxsched.runtime import devices, draws
 from jaxsched.runtime.kernels.call import kernel
 
 CLONING_RATE = 0.005
 STREAMS_PER_CORE = 6  # up to about this many streams for each core, a CPU is taken to be faster than an accelerator
 MAX_BYTES = 2**33  # of all the members' states
-KERNEL_PRODUCTS = 2**17  # weights x batch, up to which an update is faster in a kernel than by XLA's matrix products
+FEWEST_IN_LANES = 12  # members; fewer are faster one at a time, with the vectors spanning their matrices
+LANE_PRODUCTS = 2**17  # weights x batch, up to which a core takes 16 members at once
+KERNEL_PRODUCTS = 2**23  # weights x batch, up to which an update is faster in a kernel than by XLA's matrix products
 
 
 class Epoch(NamedTuple):
@@ -63,7 +65,7 @@ class DeepQ(Trainer):
 
     config: QLearning = static()  # with the `TRACED` fields blank
     network: nn.Module = static()
-    in_kernel: bool = static()  # whether whole steps run in a kernel, with a member in each lane or thread
+    small: bool = static()  # whether an update is within KERNEL_PRODUCTS
     simulator: Simulator
     unit: Any  # seconds of a typical job
 
@@ -76,20 +78,26 @@ class DeepQ(Trainer):
         """The number of machines if some may be unusable, and else 0."""
         return self.simulator.fleet.width if self.simulator.looks_ahead else 0
 
+    @property
+    def in_kernel(self) -> bool:
+        """Whether whole steps run in a kernel. A GPU's would leave each member's matrix products to one thread."""
+        return self.small and devices.on_cpu()
+
     def grown(self) -> Self:
         return self.replace(simulator=self.simulator.grown())  # type: ignore[no-any-return]
 
     def over_members(self, function: Callable[..., Any], shared: Any, *members: Any) -> Any:
         if not self.in_kernel:
             return super().over_members(function, shared, *members)
-        return kernel(function, (None, *[0] * len(members)))(shared, *members)
+        lanes = None if len(jax.tree.leaves(members)[0]) >= FEWEST_IN_LANES else 1
+        return kernel(function, (None, *[0] * len(members)), lanes=lanes)(shared, *members)
 
     def _over_streams(self, function: Callable[..., Any], *streams: Any) -> Any:
         """`function(stream, ...)` for each of a member's streams."""
-        if self.in_kernel:
+        if self.in_kernel and self.config.streams == 1:
             return take(function(0, *take(streams, 0)), None)
         numbers = jnp.arange(self.config.streams, dtype=jnp.int32)
-        return (kernel if self.simulator.looks_ahead else jax.vmap)(function)(numbers, *streams)
+        return (kernel if self.in_kernel or self.simulator.looks_ahead else jax.vmap)(function)(numbers, *streams)
 
     def init(self, start: tuple[Array, Demonstrations | None]) -> State:
         (seed, shown), config = start, self.config
@@ -105,13 +113,17 @@ class DeepQ(Trainer):
     def _pretrain(self, expert: Trainable, shown: Demonstrations, key: Array) -> Trainable:
         """Algorithm 1: fit the expert to the directing policy's choices."""
 
-        def step(expert: Trainable, rows: Array) -> tuple[Trainable, None]:
-            return qlearning.clone(self.network, expert, shown.inputs[rows], shown.machines[rows], CLONING_RATE), None
+        def fit(_: None, expert: Trainable, shown: Demonstrations, batches: Array) -> Any:
+            def step(expert: Trainable, rows: Array) -> tuple[Trainable, None]:
+                inputs, machines = take(shown, rows)
+                return qlearning.clone(self.network, expert, inputs, machines, CLONING_RATE), None
+
+            return jax.lax.scan(step, expert, batches)[0].weights
 
         shape = self.config.pretraining_steps, self.config.batch
         batches = jax.random.randint(key, shape, 0, len(shown.machines), jnp.int32)
         # The adversarial update starts with a fresh optimizer: cloning's momentum points the other way.
-        return expert._replace(weights=jax.lax.scan(step, expert, batches)[0].weights)
+        return expert._replace(weights=take(self.over_members(fit, None, *take((expert, shown, batches), None)), 0))
 
     def _waiting(self, episode: Episode) -> Waiting:
         seen = self.simulator.observe(episode)
@@ -210,10 +222,18 @@ def agent(own: nn.Module | None, dueling: bool, imitates: bool) -> Agent:
             jobs = stack([job_table(setting, seed, streams, config.epoch_steps + 1) for seed in seeds[rows]])
             return jax.device_put(Epoch(seeds[rows], jobs, take(hyper, rows)))  # type: ignore[no-any-return]
 
-        in_kernel = config.streams == 1 and own is None and weights * config.batch <= KERNEL_PRODUCTS
+        products = weights * config.batch * (1 if own is None else machines)
         simulator = setting.simulator(setting.reward or config.reward, tracks_jobs=config.inputs == "balancer")
-        learner = DeepQ(config, network_for(config, machines), in_kernel, simulator, unit)
-        cohort = Cohort(learner, len(members), config.epochs, 1, starts, batches)
+        learner = DeepQ(config, network_for(config, machines), products <= KERNEL_PRODUCTS, simulator, unit)
+        cohort = Cohort(
+            learner,
+            len(members),
+            config.epochs,
+            1,
+            starts,
+            batches,
+            members_at_once=16 if products <= LANE_PRODUCTS else 1,
+        )
         member_bytes = 4 * state_bytes + 128 * config.epoch_steps * config.streams
         return [cohort._replace(member_bytes=member_bytes, members_per_core=STREAMS_PER_CORE / config.streams)]
 
