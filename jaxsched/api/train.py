@@ -91,7 +91,7 @@ def trained(
         from jaxsched.report.training_log import LOG, LogWriter
 
         refuse_inputs(Path(out) / name for name in ("curves.csv", "curves.png", LOG))
-        writer = LogWriter(Path(out), list(config.grid), tensorboard) if hosts.leads() else None
+        writer = LogWriter(Path(out), tensorboard) if hosts.leads() else None
     elif tensorboard:
         raise InputError("TensorBoard's files go into the run folder, so `tensorboard` needs `out`")
 

@@ -89,7 +89,7 @@ def _check(trainer: CustomTrainer) -> None:
         raise InputError(f"{name}'s fields must be numbers, names or tuples of those ({error})") from error
     try:
         before = jax.eval_shape(trainer.init, seed)
-        after = jax.eval_shape(trainer.step, before, None, np.int32(0), seed)[0]
+        after, *_, metrics = jax.eval_shape(trainer.step, before, None, np.int32(0), seed)
         scores = jax.eval_shape(lambda state: learner.scores(learner.weights(state), jnp.asarray(observation)), before)
     except Exception as error:
         raise InputError(f"{name} cannot be compiled: {type(error).__name__}: {error}") from error
@@ -98,6 +98,8 @@ def _check(trainer: CustomTrainer) -> None:
     shapes = [jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", state) for state in (before, after)]
     if shapes[0] != shapes[1]:
         raise InputError(f"{name} must keep its state's shapes and types: init gives {shapes[0]}, update {shapes[1]}")
+    if taken := {"policy", "seed", "epoch", "step"} & set(metrics):
+        raise InputError(f"{name} logs {min(taken)!r}, which is already a column of the log; give yours another name")
     if scores.shape != (machines,):
         raise InputError(f"{name}.scores must have shape ({machines},), a number for each machine, not {scores.shape}")
 

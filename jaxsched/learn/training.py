@@ -133,10 +133,11 @@ def _log_rows(name: str, part: Part, history: History, epochs: range) -> list[Ro
         return []
     steps, rows = columns.pop("step"), []
     for epoch, (index, member) in product(epochs, enumerate(part.members.values())):
+        grid = {f"grid_{key}": value for key, value in member.point.items()}  # `reward` may also name a figure
         for point in np.flatnonzero(~np.isnan(steps[index, epoch])):
             row = {"policy": _label(name, member), "seed": member.seed, "epoch": epoch + 1}
             figures = {key: columns[key][index, epoch, point].item() for key in sorted(columns)}
-            rows.append(row | {"step": int(steps[index, epoch, point])} | figures | dict(member.point))
+            rows.append(row | {"step": int(steps[index, epoch, point])} | figures | grid)
     return rows
 
 

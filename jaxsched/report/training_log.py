@@ -31,8 +31,8 @@ def _tensorboard() -> SimpleNamespace:
 class LogWriter:
     """Rewrites a run's log as it grows. Each file is replaced whole, so a killed run leaves none cut short."""
 
-    def __init__(self, folder: Path, grid: list[str], tensorboard: bool) -> None:
-        self.folder, self.grid, self.next_write = folder, grid, 0.0
+    def __init__(self, folder: Path, tensorboard: bool) -> None:
+        self.folder, self.next_write = folder, 0.0
         self.tensorboard = _tensorboard() if tensorboard else None
 
     def remove_earlier(self) -> None:
@@ -50,7 +50,8 @@ class LogWriter:
         if self.tensorboard:
             members = defaultdict(list)
             for row in rows:
-                name = " ".join(f"{key}={row[key]}" for key in (*self.grid, "seed"))
+                grid = [f"{key.removeprefix('grid_')}={value}" for key, value in row.items() if key.startswith("grid_")]
+                name = " ".join([*grid, f"seed={row['seed']}"])
                 members[re.sub(r"[^\w=.+ -]", "_", name)].append(row)
             for name, own in members.items():
                 self._write_events(self.tensorboard, self.folder / TENSORBOARD / name / EVENTS, own)
@@ -62,7 +63,7 @@ class LogWriter:
             records = library.RecordWriter(str(scratch))
             for row in rows:
                 for name, value in row.items():
-                    if name not in ("policy", "seed", "step", *self.grid) and math.isfinite(value):
+                    if name not in ("policy", "seed", "step") and not name.startswith("grid_") and math.isfinite(value):
                         event = library.Event(step=row["step"], summary=library.scalar(name, value))
                         records.write(event.SerializeToString())
             records.close()

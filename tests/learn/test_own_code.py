@@ -125,8 +125,14 @@ def test_an_own_learner_gets_seeds_checkpoints_and_logs(own, tmp_path):
 @pytest.mark.slow
 def test_the_command_trains_a_grid_of_an_own_learner(cli, own, tmp_path):
     code, flags = f"{tmp_path}/mine.py:Bandit", ("--fleet=3", "--rate=1", "--jobs=100", "--streams=4", "--json")
-    trained = cli("train", "dispatch", "--agent", code, "--grid=rate=0,0.3", *flags, "--out", tmp_path / "run").results
+    trained = cli(
+        "train", "dispatch", "--agent", code, "--grid=rate=0,0.3", "--tensorboard", *flags, "--out", tmp_path / "run"
+    ).results
     loaded = cli("compare", "--policy", f"{tmp_path}/run@{code}", *flags).results
+    assert sorted(path.name for path in (tmp_path / "run/tensorboard").iterdir()) == [
+        "rate=0 seed=0",
+        "rate=0.3 seed=0",
+    ]
     assert len(loaded) == 2 and [row["success_rate"] for row in loaded] == [row["success_rate"] for row in trained[:2]]
 
 
