@@ -9,9 +9,10 @@ import prtpy
 
 import jaxsched
 from eval.measuring import Rows, fastest, peak_gigabytes, run_parts, seconds
+from jaxsched.batch.pool import compile_pool
+from jaxsched.batch.registry import RULES
 
 PROBLEMS = jaxsched.ALGORITHMS["greedy"].problems
-RULES = ("random", "greedy", "rr", "lpt", "spt", "bfd", "ffd", "ff")
 
 
 def lpt() -> Rows:
@@ -36,7 +37,7 @@ def rates() -> Rows:
     rows = []
     for name, algorithm in jaxsched.ALGORITHMS.items():
         chosen = [batches[problem][: 4096 if name in RULES else 256] for problem in algorithm.problems]
-        jaxsched.run_pool([batch[:64] for batch in chosen], name)
+        compile_pool(chosen, [algorithm])
         start = time.perf_counter()
         work = jaxsched.run_pool(chosen, name).work
         rate = len(work) / (time.perf_counter() - start)
@@ -48,11 +49,10 @@ def pool() -> Rows:
     """All 25 algorithms on 22,000 instances of the paper's sizes, or on a GPU on 110,000."""
     on_cpu = jax.default_backend() == "cpu"
     batches = [jaxsched.generate_instances(problem, 4400 if on_cpu else 22_000) for problem in PROBLEMS]
-    # A GPU's blocks are shaped to the number of instances, so only the same call compiles them.
-    first = seconds(partial(jaxsched.run_pool, [batch[:64] for batch in batches] if on_cpu else batches))
+    first = seconds(partial(compile_pool, batches, [*jaxsched.ALGORITHMS.values()]))
     whole = seconds(partial(jaxsched.run_pool, batches))
     count = sum(map(len, batches))
-    return [{"instances": count, "first_call_seconds": first, "seconds": whole, "gigabytes": peak_gigabytes()}]
+    return [{"instances": count, "compile_seconds": first, "seconds": whole, "gigabytes": peak_gigabytes()}]
 
 
 def growth() -> Rows:
@@ -63,7 +63,7 @@ def growth() -> Rows:
         costs = []
         for tasks, count in ((100, 2048 if name in RULES else 64), (1000, 256 if name in RULES else 8)):
             batch = jaxsched.generate_instances(problem, count, nodes=10, tasks=tasks)
-            jaxsched.run_pool(batch[: 64 if name in RULES else 1], name)
+            compile_pool(batch, [algorithm])
             start = time.process_time()
             work = jaxsched.run_pool(batch, name).work.mean()
             costs.append(np.array([(time.process_time() - start) / count, work]))

@@ -15,6 +15,8 @@ NODE_STEPS = np.array([32, 128, 256, 512, 1024, 2048, 8192, 32768, 131072])
 
 BLOCKS_PER_CORE = 6  # blocks differ in cost, so several for each core end closer together
 LANES = 16  # instances that a core can run side by side
+SMALL_BLOCK = 1024  # tasks, padding included: a block of fewer would mostly pay for its calls
+MOST_CELLS_IN_LANES = 2**18  # tasks x nodes, since every lane has its own copy of a method's arrays
 
 
 class BlockShape(NamedTuple):
@@ -22,6 +24,10 @@ class BlockShape(NamedTuple):
     used: int  # the most of them that hold instances
     max_tasks: int
     max_nodes: int
+
+    @property
+    def fills_lanes(self) -> bool:
+        return self.used >= LANES and self.max_tasks * self.max_nodes <= MOST_CELLS_IN_LANES
 
 
 class Block(NamedTuple):
@@ -43,7 +49,7 @@ def _block_shape(like: Instance, tasks: int, nodes: int, count: int, instances: 
     if devices.on_cpu():  # one length serves any count, and rows without an instance cost next to nothing
         length = max(1, min(2**16 // tasks, 2**19 // (tasks * nodes) if like.unrelated else 2**16))
         each = -(-instances // (hosts.count() * devices.workers()))
-        used = 1 if each < LANES else -(-each // (BLOCKS_PER_CORE * LANES)) * LANES
+        used = max(SMALL_BLOCK // tasks, 1) if each < LANES else -(-each // (BLOCKS_PER_CORE * LANES)) * LANES
         return BlockShape(length if instances > 1 else 1, min(length, used), tasks, nodes)
     most = devices.most_that_fit(8 * (4 * population * tasks + 3 * (tasks + nodes) * nodes))
     used = min(most, -(-count // (hosts.count() * devices.workers())))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsched.batch.blocks import LANES, Block, assemble, blocks_of
+from jaxsched.batch.blocks import Block, assemble, blocks_of
 from jaxsched.batch.evaluate import Evaluation, Solution, evaluate
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.registry import ALGORITHMS, Algorithm, find_algorithm
@@ -80,7 +80,7 @@ def _solve_block(algorithms: Sequence[Algorithm], keys: np.ndarray, outcomes: Ou
     def solve(algorithm: Algorithm) -> Solution:
         if algorithm not in solutions:
             starts = solve(algorithm.start) if algorithm.start else None
-            lanes = None if algorithm.in_lanes and block.shape.used >= LANES else 1
+            lanes = None if algorithm.in_lanes and block.shape.fills_lanes else 1
             solutions[algorithm] = _run_stage(lanes, algorithm.stage, count, batch, own_keys, starts)
         return solutions[algorithm]
 
@@ -152,7 +152,7 @@ def compile_pool(instances: Instance | Iterable[Instance], algorithms: Sequence[
     with jax.enable_x64(True), devices.cpu_if_narrow(sum(map(len, batches)), INSTANCES_PER_CORE):
         empty = [block._replace(parts=[], rows=block.rows[:0]) for block in _blocks(batches, algorithms)]
         solve = partial(_solve_block, algorithms, np.zeros((0, 2), np.uint32), _no_outcomes(0, algorithms, None))
-        list(devices.map_blocks(solve, empty))
+        list(devices.map_blocks(solve, empty, abandon=True))
 
 
 def run_pools(
@@ -179,7 +179,7 @@ def run_pools(
     outcomes = _no_outcomes(len(keys), chosen, longest if assignments else None)
     with devices.use() as placement, devices.cpu_if_narrow(len(keys), INSTANCES_PER_CORE), jax.enable_x64(True):
         blocks = _blocks(batches, chosen)
-        for count in devices.map_blocks(partial(_solve_block, chosen, keys, outcomes), blocks):
+        for count in devices.map_blocks(partial(_solve_block, chosen, keys, outcomes), blocks, abandon=True):
             if progress:
                 progress(count)
     own = np.concatenate([np.zeros(0, int), *(block.rows for block in blocks)])

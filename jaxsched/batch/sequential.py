@@ -18,6 +18,7 @@ Rank = tuple[Array, ...]  # compared lexicographically; the lower is the better
 
 # Ciura's gaps for Shell's sort, continued by a factor of 2.25.
 GAPS = np.array([1, 4, 10, 23, 57, 132, 301, 701, 1577, 3548, 7983, 17961, 40412, 90927], np.int32)
+COUNTED_KEYS = 128
 
 
 def integer(value: ArrayLike) -> Array:
@@ -120,6 +121,20 @@ def argsort(count: Array, rank: Callable[[Array], Rank], into: Array) -> Array:
     # A gap that leaves only a few items to each of its chains is not worth a sweep.
     sweeps = lax.while_loop(lambda i: (i < len(GAPS)) & (4 * at(GAPS, i) < count), lambda i: i + 1, integer(1))
     return fold(sweeps, sweep, fill(into, count, lambda i: i))
+
+
+def argsort_keys(count: Array, keys: Array) -> Array:
+    """`argsort` by one array of keys. In a short one, counting each key's predecessors is quicker: it has no branch."""
+    indices = jnp.arange(len(keys), dtype=jnp.int32)
+    if len(keys) > COUNTED_KEYS:
+        return argsort(count, lambda index: (at(keys, index),), indices)
+    real = jnp.where(indices < count, keys, jnp.inf)
+
+    def file(index: Array, order: Array) -> Array:
+        earlier = before((real, indices), (at(keys, index), index.astype(jnp.int32)))
+        return put(order, index, earlier.sum(dtype=jnp.int32))
+
+    return fold(count, file, jnp.zeros_like(indices))
 
 
 def sorting_work(count: Array) -> Array:

@@ -138,19 +138,14 @@ class Solver:
     def _score(self, name: str, assignment: np.ndarray, work: float, seconds: float) -> Answer:
         """The answer for an assignment, from the decimal numbers as written, rounded once at the end."""
         instance, kind, whole = self.instance, self.instance.kind, self.scaled.whole
-        if kind.packing:
-            assignment = np.unique(assignment, return_inverse=True)[1]
-        nodes = int(assignment.max() + 1 if kind.packing else instance.nodes)
+        assignment, nodes = kind.as_reported(instance, assignment)
         sizes, denominator = _exactly(sizes_taken(instance, self.written, assignment))
         loads = np.zeros((nodes, *sizes.shape[1:]), object)
         np.add.at(loads, assignment, sizes)
         limits = [Fraction(str(each)) if each < math.inf else each for each in instance.capacity.ravel().tolist()]
         peaks, totals = loads.reshape(nodes, -1).max(0), loads.reshape(nodes, -1).sum(0)
         feasible = all(Fraction(peak, denominator) <= limit for peak, limit in zip(peaks, limits, strict=True))
-        objective = float(nodes)
-        if not kind.packing:
-            exact = loads if denominator == 1 else loads * Fraction(1, denominator)
-            objective = float(kind.objective(replace(instance, nodes=nodes), exact))
+        objective = kind.exact_objective(instance, loads, denominator)
         bound = float(self._bound().value * self.scaled.unit)
         if whole and kind.peak and self._bound().value < 1e14:
             bound = float(f"{bound:.15g}")  # a short decimal, without the rounding of the product above

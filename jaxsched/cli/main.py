@@ -1,6 +1,7 @@
 """The `jaxsched` command."""
 
 import gc
+import os
 import sys
 import warnings
 from typing import Any
@@ -19,6 +20,8 @@ from jaxsched.cli.sweep import sweep
 from jaxsched.cli.train_dispatch import train_dispatch
 from jaxsched.cli.train_selector import train_selector
 from jaxsched.errors import InputError, InputWarning
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 train = typer.Typer(no_args_is_help=True, help="Train a dispatch policy or an algorithm selector.")
@@ -59,5 +62,11 @@ def program() -> None:
     gc.set_threshold(50_000)
     try:
         main()
+    except SystemExit as end:
+        if end.code == INTERRUPTED:  # Python would wait for any kernel that is still running
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(INTERRUPTED)
+        raise
     finally:
         gc.freeze()

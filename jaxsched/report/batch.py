@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -169,7 +170,7 @@ def write_answer(folder: Path, stem: str, named: NamedInstance, answer: Answer) 
 
 def chart_of(named: NamedInstance, answer: Answer) -> Any:
     """The figure of an answer's loads."""
-    title = f"{_one_line(named.name)[:80]}:\n{verdict(answer_row(named, answer))}"
+    title = textwrap.fill(f"{_one_line(named.name)[:80]}: {verdict(answer_row(named, answer))}", 75)
     if named.resources:
         return resource_chart(named, answer, title)
     return load_chart(named, answer, sizes_taken(named.instance, named.instance.sizes, answer.assignment), title)

@@ -159,12 +159,14 @@ def _awaited(future: Future[Result]) -> Result:
     return future.result()
 
 
-def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block], stop: Event | None = None) -> Iterator[Result]:
+def map_blocks(
+    work: Callable[[Block], Result], blocks: Iterable[Block], stop: Event | None = None, *, abandon: bool = False
+) -> Iterator[Result]:
     """Yield `work(block)` for each block in order, with one block running on each worker.
 
     Compiled code releases the GIL, so threads fill the cores without a change to JAX's configuration. Only a few
     results wait at any time, and an interrupt stops after the blocks that are running; it sets `stop`, so that long
-    blocks can return early.
+    blocks can return early. With `abandon`, for long blocks that cannot, it does not wait for them.
     """
     # Once glibc has freed a piece this large it keeps smaller ones for reuse, instead of faulting in their pages anew.
     np.empty(31 * 2**20, np.uint8)
@@ -194,4 +196,4 @@ def map_blocks(work: Callable[[Block], Result], blocks: Iterable[Block], stop: E
     finally:
         if stop:
             stop.set()
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=not abandon, cancel_futures=True)

@@ -8,7 +8,9 @@ import pytest
 
 from jaxsched import ALGORITHMS, Algorithm, InputError, Instance, generate_instances, log_cost, run_pool, train_drl
 from jaxsched.batch.algorithms import neural
+from jaxsched.batch.blocks import blocks_of
 from jaxsched.batch.pool import run_pools
+from jaxsched.runtime import devices
 from jaxsched.runtime.runs import load_tree
 from tests.batch import plain
 from tests.batch.cases import PROBLEMS
@@ -58,6 +60,15 @@ def test_many_instances_at_once_give_what_a_few_give():
     apart = run_pool(batch[:20], together.algorithms, assignments=True)
     np.testing.assert_array_equal(together.assignment[:20], apart.assignment)
     np.testing.assert_array_equal(together.work[:20], apart.work)
+
+
+@pytest.mark.parametrize("count", [1, 700, 5_000])
+def test_an_accelerators_blocks_hold_each_instance_once_and_fit_its_memory(count, monkeypatch):
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setattr(devices, "most_that_fit", lambda item_bytes: 1_000)
+    blocks = blocks_of([generate_instances("makespan", count)], 20)
+    assert sorted(np.concatenate([block.rows for block in blocks])) == list(range(count))
+    assert all(len(block.rows) <= block.shape.length <= 1_000 for block in blocks)
 
 
 def test_mixed_problems_and_sizes_keep_their_order():

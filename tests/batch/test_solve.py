@@ -2,8 +2,10 @@
 
 import csv
 import json
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -70,6 +72,28 @@ def test_shards_hold_each_collected_test_once_whatever_was_recorded(cli, saved, 
     }.items():
         collected.write_text(text)
         assert cause in cli(*command).refusal
+
+
+@pytest.mark.slow
+def test_an_interrupt_stops_an_algorithm_that_would_never_end(saved, tmp_path):
+    endless = f"""
+import jax, jaxsched, pathlib
+def method(one, key):
+    pathlib.Path({str(tmp_path / "traced")!r}).touch()
+    return jax.numpy.zeros(one.max_tasks, int), jax.lax.while_loop(lambda x: x < 1, jax.numpy.sqrt, 0 * one.sizes[0])
+mine = jaxsched.Algorithm("endless", "makespan", method)
+"""
+    flags = "--problem=makespan", "--nodes=2", "--algorithm=endless", f"--add-algorithm={saved(endless, 'own.py')}:mine"
+    command = sys.executable, "-m", "jaxsched", "solve", saved(TASKS), *flags
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        try:
+            while process.poll() is None and not (tmp_path / "traced").exists():
+                time.sleep(0.05)
+            time.sleep(3)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
 
 
 OWN = """

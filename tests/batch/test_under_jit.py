@@ -11,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxsched import ALGORITHMS, Instance, generate_instances, run_pool
+from jaxsched.batch.evaluate import Solution
 from jaxsched.batch.registry import find_algorithm
+from jaxsched.runtime.kernels.analysis import analysed
+from jaxsched.runtime.kernels.module import build
 from tests.batch import plain
 
 KEY = jax.random.key(0)
@@ -98,3 +101,14 @@ def test_every_algorithm_gives_the_same_through_the_kernel_and_through_vmap(prob
             assignment, work, _ = solved(algorithm)
             np.testing.assert_array_equal(assignment, table.assignment[:, column].clip(0), algorithm.name)
             np.testing.assert_array_equal(work, table.work[:, column], algorithm.name)
+
+
+@pytest.mark.parametrize("name", ["spt", "min-min", "mlpt-ns"])
+def test_no_loop_of_a_rule_or_a_search_copies_an_array(name):
+    instance, algorithm = generate_instances("unrelated-balance", 1)[0].padded(512, 128), find_algorithm(name)
+    with jax.enable_x64(True):
+        start = Solution(jnp.zeros(512, jnp.int32), 0.0) if algorithm.start else None
+        program = analysed(
+            jax.make_jaxpr(lambda stage, *more: stage(*more))(algorithm.stage, instance, KEY, start).jaxpr
+        )
+    assert [array.shape for array, _ in build(program, (True,) * len(program.inputs), 1).copies] == []

@@ -18,7 +18,7 @@ from jaxsched.batch.sequential import (
     Rank,
     add,
     argmin,
-    argsort,
+    argsort_keys,
     at,
     fill,
     fold,
@@ -56,13 +56,12 @@ def ordered(instance: Instance, factor: ArrayLike) -> tuple[Array, Array]:
     def summed_size(task: Array) -> Array:
         return total(instance.nodes, partial(size_on, instance, task))
 
-    def sort(given: tuple[Array, Array]) -> tuple[Array, Array]:
+    def sort(_: tuple[Array, Array]) -> tuple[Array, Array]:
         lengths, work = instance.sizes, sorting_work(instance.tasks)
         if instance.unrelated:
             lengths = fill(jnp.zeros(instance.max_tasks), instance.tasks, summed_size)
             work += instance.tasks * instance.nodes
-        keys = factor * lengths
-        return argsort(instance.tasks, lambda task: (at(keys, task),), given[0]), work
+        return argsort_keys(instance.tasks, factor * lengths), work
 
     return when(factor != AS_GIVEN, sort, (jnp.arange(instance.max_tasks, dtype=jnp.int32), integer(0)))
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxsched.batch.evaluate import Solution
 from jaxsched.batch.instance import Instance
 from jaxsched.batch.problems.vector_packing import empty_node
-from jaxsched.batch.sequential import Rank, add, argmin, argsort, at, fold, integer, put, sorting_work, when
+from jaxsched.batch.sequential import Rank, add, argmin, argsort_keys, at, fold, integer, put, sorting_work, when
 
 
 def first_fit_decreasing(instance: Instance, key: Array) -> Solution:
@@ -19,7 +19,7 @@ def first_fit_decreasing(instance: Instance, key: Array) -> Solution:
     """
     (capacity, unit), blank = empty_node(instance), jnp.zeros(instance.max_tasks, jnp.int32)
     shares = (instance.sizes * unit[None]).sum(1)
-    order = argsort(instance.tasks, lambda task: (-at(shares, task),), blank)
+    order = argsort_keys(instance.tasks, -shares)
 
     def place(position: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         assignment, rooms, work = state

@@ -145,5 +145,12 @@ class BinPacking(Problem):
         sized = instance.sizes.reshape(len(assignment), -1).any(1)
         return np.where(sized, assignment, assignment[sized.argmax()])
 
+    def as_reported(self, instance: Tasks, assignment: np.ndarray) -> tuple[np.ndarray, int]:
+        used, assignment = np.unique(assignment, return_inverse=True)
+        return assignment, len(used)
+
+    def exact_objective(self, instance: Tasks, loads: np.ndarray, denominator: int) -> float:
+        return float(len(loads))
+
     def bound(self, instance: Tasks, whole: bool, seconds: float) -> Bound:
         return Bound(fewest_bins(instance.sizes, float(instance.capacity), whole), np.ones(instance.nodes))

@@ -5,6 +5,7 @@ are array code for one padded instance, whose padded nodes have load 0. Those th
 """
 
 from abc import ABC, abstractmethod
+from fractions import Fraction
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
@@ -232,7 +233,7 @@ class Problem(ABC):
         """Whether such a move is a gain by more than rounding could explain."""
         return fall_of(old, new) > rounding_of(old)
 
-    # The solver `best`
+    # The solver `best`, and answers
 
     def searchable(self, instance: Any) -> Any:
         """The unpadded instance that `best` searches in place of this one."""
@@ -241,6 +242,14 @@ class Problem(ABC):
     def finished(self, instance: Tasks, assignment: np.ndarray) -> np.ndarray:
         """The result of `best` in its final form."""
         return assignment
+
+    def as_reported(self, instance: Tasks, assignment: np.ndarray) -> tuple[np.ndarray, int]:
+        """An unpadded assignment as an answer shows it, and how many nodes that has."""
+        return assignment, int(instance.nodes)
+
+    def exact_objective(self, instance: Tasks, loads: np.ndarray, denominator: int) -> float:
+        """The objective of an answer, whose loads are Python integers over a denominator."""
+        return float(self.objective(instance, loads if denominator == 1 else loads * Fraction(1, denominator)))
 
     def meets(self, rank: Any, goal: Any) -> Any:
         """Whether nothing can beat a solution of this rank, if no objective is below `goal`."""
