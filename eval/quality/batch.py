@@ -4,18 +4,15 @@ It needs the `bench` extra, and JAXSCHED_SHARED must name the folder with data/ 
 """
 
 import math
-import os
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from ortools.sat.python import cp_model
 
 import jaxsched
 from eval.measuring import Rows, run_parts
+from eval.quality.best import SETS, public_instances
 from eval.quality.time_limits import CLOCK, run_best, run_cp_sat
 
 
@@ -64,24 +61,13 @@ def objective(instance: jaxsched.Instance, assignment: np.ndarray) -> float:
     return len(set(assignment)) if instance.problem == "bin-packing" else float(loads.max())
 
 
-def shuffled(instance: jaxsched.Instance) -> jaxsched.Instance:
-    """The triplet files list each optimal bin's items together, so that first fit would solve them as they stand."""
-    return replace(instance, sizes=np.random.default_rng(0).permutation(instance.sizes))
-
-
-def compare(problem: str, column: str, rule: str, seconds: float, prefix: str = "") -> Rows:
-    shared = Path(os.environ["JAXSCHED_SHARED"])
-    reference = pd.read_csv(shared / "reference" / f"{problem}.csv", index_col="instance")[column]
+def compare(name_of_set: str, rule: str, seconds: float) -> Rows:
     rows = []
-    for path in sorted((shared / "data" / problem).iterdir()):
-        for name, instance in jaxsched.read_instances(path, problem).items():
-            if name.startswith(prefix):
-                instance = shuffled(instance) if problem == "bin-packing" else instance
-                start = jaxsched.solve_instance(instance, rule).assignment
-                answer = run_best(instance, seconds)
-                found = {"rule": start, "cp_sat": cp_sat(instance, start, seconds), "best": answer.assignment}
-                scores = {solver: objective(instance, assignment) for solver, assignment in found.items()}
-                rows.append({"instance": name, "reference": reference[name], **scores, "best_seconds": answer.seconds})
+    for name, instance, reference in public_instances(*SETS[name_of_set]):
+        start, answer = jaxsched.solve_instance(instance, rule).assignment, run_best(instance, seconds)
+        found = {"rule": start, "cp_sat": cp_sat(instance, start, seconds), "best": answer.assignment}
+        scores = {solver: objective(instance, assignment) for solver, assignment in found.items()}
+        rows.append({"instance": name, "reference": reference, **scores, "best_seconds": answer.seconds})
     # Objectives are text, so that the table keeps all their digits.
     return [
         row
@@ -93,10 +79,10 @@ def compare(problem: str, column: str, rule: str, seconds: float, prefix: str = 
 
 
 PARTS: dict[str, Callable[[], Rows]] = {
-    "braun": partial(compare, "unrelated-makespan", "lp_bound", "min-min", 5),
-    "identical": partial(compare, "makespan", "optimum", "lpt", 1),
-    "uniform": partial(compare, "bin-packing", "optimum", "bfd", 2, "u"),
-    "triplets": partial(compare, "bin-packing", "optimum", "bfd", 2, "t"),
+    "braun": partial(compare, "braun", "min-min", 5),
+    "identical": partial(compare, "identical", "lpt", 1),
+    "uniform": partial(compare, "uniform", "bfd", 2),
+    "triplets": partial(compare, "triplets", "bfd", 2),
 }
 
 if __name__ == "__main__":

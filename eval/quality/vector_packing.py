@@ -17,9 +17,8 @@ from ortools.sat.python import cp_model
 
 import jaxsched
 from eval.measuring import Rows, command, run_parts
+from eval.quality.best import NODE
 from eval.quality.time_limits import CLOCK, run_best, run_cp_sat
-
-NODE = {"cpu_milli": 128_000, "memory_mib": 786_432, "num_gpu": 8}
 
 
 def cp_sat(instance: jaxsched.Instance, start: np.ndarray, seconds: float) -> np.ndarray:

@@ -1,26 +1,25 @@
 import re
 from pathlib import Path
 
-import pytest
+
+def examples(page, language):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return "".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
 
 
-def run_examples(page):
-    text = next((Path(__file__).parents[2] / "docs").rglob(page)).read_text()
-    scope = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)).replace(", 1000,", ", 10,"), scope)
-    return scope
+def test_the_commands_print_what_the_page_shows(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in examples("batch.md", "sh").splitlines():
+        if written := re.fullmatch(r"printf '(.*)' > (.*)", line):
+            Path(written[2]).write_text(written[1].replace("\\n", "\n"))
+        else:
+            assert (ran := cli(*line.split()[1:])).code == 0
+    assert ran.out.split("\n\n")[-1] in examples("batch.md", "text")
 
 
-@pytest.mark.slow
-def test_the_examples_of_batch_scheduling_run():
-    scope = run_examples("batch.md")
-    assert scope["answer"].objective == 3
-    assert scope["costs"].shape == (10, 3)
+def test_the_examples_in_python_run():
+    exec(examples("batch.md", "python") + examples("batch-algorithms.md", "python"), scope := {})
+    assert (scope["answer"].objective, scope["answer"].stranded.tolist()) == (2, [0, 0])
+    assert scope["costs"].shape == (1000, 3)
     assert scope["outcomes"].algorithms[-1] == "snake"
     assert scope["outcomes"].feasible[:, -1].all()
-
-
-def test_the_examples_of_vector_packing_run():
-    scope = run_examples("vector-packing.md")
-    assert (scope["answer"].objective, scope["answer"].stranded.tolist()) == (2, [0, 0])
-    assert scope["solutions"].assignment.shape == (100, 50)
