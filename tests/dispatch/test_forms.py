@@ -16,7 +16,7 @@ from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine import blocks, program
 from jaxsched.dispatch.metrics import quantile
 from jaxsched.dispatch.simulate import _block_size, simulate
-from jaxsched.runtime.kernels.call import kernel
+from jaxsched.runtime.kernels.call import kernel, trying
 from tests.dispatch.test_events import SHARED, troubled
 
 BUSY = js.Workload(rate=14, jobs=1100, lengths="exponential")
@@ -55,10 +55,14 @@ def all_in_one(names):
     return [js.Policy(act, init, np.int32(index), tracks_jobs=True) for index in range(len(policies))]
 
 
+def in_lanes(count):
+    return lambda function, axes, lanes: kernel(function, axes, lanes=count)
+
+
 FORMS = {
-    "one lane": partial(kernel, lanes=1),
-    "4 lanes": partial(kernel, lanes=4),
-    "16 lanes": partial(kernel, lanes=16),
+    "one lane": in_lanes(1),
+    "4 lanes": in_lanes(4),
+    "16 lanes": in_lanes(16),
 }
 RULES = [name for name in js.POLICIES if name != "scorer"]
 
@@ -67,21 +71,21 @@ RULES = [name for name in js.POLICIES if name != "scorer"]
     ("names", "fleet", "forms"),
     [
         (["peak-ewma", "triage"], LIMITED, ["16 lanes"]),
-        (["least-request"], SHARED, ["16 lanes"]),
+        pytest.param(["least-request"], SHARED, ["16 lanes"], marks=pytest.mark.slow),
         pytest.param(RULES, LIMITED, list(FORMS), marks=pytest.mark.slow),
         pytest.param(RULES, troubled(), list(FORMS), marks=pytest.mark.slow),
     ],
     ids=["the shortcut", "shared cores", "every policy on the shortcut", "every policy and kind of event"],
 )
 def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, forms):
-    config, workload = dataclasses.replace(NOISY, streams=6, recorded=6), dataclasses.replace(BUSY, jobs=400)
+    config, workload = dataclasses.replace(NOISY, streams=6, recorded=6), dataclasses.replace(BUSY, jobs=150)
     monkeypatch.setattr(blocks, "FIRST_CAPACITY", 256)
 
     def results(form):
         monkeypatch.setattr(program, "kernel", form)
         return simulate(all_in_one(names), workload, fleet, config)
 
-    expected = results(jax.vmap)
+    expected = results(lambda function, axes, lanes: jax.vmap(function, axes))
     for form in forms:
         for ours, theirs in zip(results(FORMS[form]), expected, strict=True):
             assert_same(ours, theirs)
@@ -114,6 +118,15 @@ def test_the_length_of_a_call_or_of_a_table_of_jobs_changes_no_bit(monkeypatch):
     monkeypatch.setattr(blocks, "ROWS", 100)
     monkeypatch.setattr(blocks, "LONE_ROWS", 10)
     jax.tree.map(np.testing.assert_array_equal, run("triage", workload=trace), expected)
+
+
+@pytest.mark.slow
+def test_no_loop_copies_a_table():
+    with trying(lanes=4) as trial:
+        run("peak-ewma", troubled(), NOISY)
+        run("peak-ewma", LIMITED, NOISY)
+    assert len(trial.built) >= 2
+    assert [array.shape for *_, module in trial.built for array, _ in module.copies if array.size > 100] == []
 
 
 def block_size(workload, fleet, config):

@@ -19,7 +19,7 @@ from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.arrays import fleet_arrays
 from jaxsched.dispatch.engine.choice import SPARE_ROWS, engine_for, grown, most_held
 from jaxsched.dispatch.engine.conformance import fields_read
-from jaxsched.dispatch.engine.program import Call, Own, Program, Report, Shared, advance, started
+from jaxsched.dispatch.engine.program import Call, Own, Program, Report, Running, Shared, advance, started
 from jaxsched.dispatch.engine.tally import Counting, Log
 from jaxsched.dispatch.engine.usage import SAMPLED
 from jaxsched.dispatch.metrics import BINS, Counts, Totals
@@ -57,6 +57,7 @@ class Setup(NamedTuple):
     config: RunConfig
     reads: frozenset[str]  # the fields of the observation that the policy uses
     shared: Shared
+    known_shapes: dict[Program, Running]
 
     @classmethod
     def of(cls, policy: Policy, source: Source, fleet: Fleet, config: RunConfig) -> "Setup":
@@ -75,7 +76,7 @@ class Setup(NamedTuple):
             np.float32(config.estimate_error) if config.estimate_error else None,
             np.uint32(config.seed),
         )
-        return cls(policy, source, fleet, config, reads, shared)
+        return cls(policy, source, fleet, config, reads, shared, {})
 
     def program(self, size: int) -> Program:
         """For blocks of `size` streams."""
@@ -91,17 +92,20 @@ class Setup(NamedTuple):
         shown: dict[str, Any] = {"tracks_jobs": policy.tracks_jobs, "reads": self.reads, "keeps_jobs": False}
         engine = engine_for(source, fleet, held=held, estimates=config.estimate_error > 0, **shown)
         histograms = ("response", *("wait",) * config.wait_histogram, *("ttft", "tpot") * fleet.is_llm)
-        law = source.law if type(source) is Workload else None
+        # A long lone stream gets its jobs sooner from a table, which is drawn in all the lanes.
+        law = source.law if type(source) is Workload and (size > 1 or source.jobs <= LONE_ROWS) else None
         log_rows = LONE_ROWS if size == 1 else ROWS // 4 + SPARE_ROWS
         return Program(engine, policy.act, law, config.random_ties, histograms, log_rows * bool(config.recorded))
 
-    def stream_bytes(self, program: Program) -> int:
-        like = started.eval_shape(program, self.shared, np.int32(0))
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
+    def shapes(self, program: Program) -> Running:
+        """Of one stream's buffers."""
+        if program not in self.known_shapes:
+            self.known_shapes[program] = started.eval_shape(program, self.shared, np.int32(0))
+        return self.known_shapes[program]
 
     def most_streams(self, program: Program) -> int:
         """That a block has memory for."""
-        needed = self.stream_bytes(program)
+        needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes(program)))
         return max(CPU_BLOCK_BYTES // needed, 1) if devices.on_cpu() else devices.most_that_fit(needed)
 
 
@@ -142,7 +146,7 @@ class Runner:
     def __init__(self, setup: Setup, size: int) -> None:
         self.setup, self.size, self.program = setup, size, setup.program(size)
         self.shared = jax.device_put(setup.shared)
-        like = started.eval_shape(self.program, setup.shared, np.int32(0))
+        like = setup.shapes(self.program)
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
         slots = 0 if setup.fleet.is_llm else setup.fleet.most_slots  # no event of a replica looks at them all
         side_by_side = size if devices.on_cpu() else 16
@@ -179,8 +183,7 @@ class Runner:
         self.program = self.program._replace(engine=replace(self.program.engine, capacity=capacity))  # type: ignore[type-var]
         if self.size > setup.most_streams(self.program):
             raise BlockTooLarge
-        like = started.eval_shape(self.program, setup.shared, np.int32(0))
-        self.running = grown(self.running, like)
+        self.running = grown(self.running, setup.shapes(self.program))
 
     def run(self, rows: range) -> Iterator[int]:
         """Run these streams to their end. After each call it yields how many of their jobs have arrived."""

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxsched.dispatch.engine.cores import Cores
+from jaxsched.dispatch.engine.discipline import Discipline
 from jaxsched.dispatch.engine.events import Events
 from jaxsched.dispatch.engine.fifo import Fifo
 from jaxsched.dispatch.engine.llm.discipline import Replicas
@@ -14,6 +15,7 @@ from jaxsched.dispatch.engine.loop import Engine
 from jaxsched.dispatch.engine.view import View
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation
+from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import JobFields, Source, power_of_two
 from jaxsched.errors import InputError
 
@@ -52,7 +54,8 @@ def engine_for(
     fields = JobFields(estimates, source.has_tokens, bool(source.sharing))
     capacity = power_of_two(held) + SPARE_ROWS
     if fleet.needs_events or source.concurrency:
-        return Events(capacity, fleet.most_slots, fields, view, Replicas() if fleet.is_llm else Cores(), keeps_jobs)
+        discipline: Discipline = Replicas() if fleet.is_llm else Cores()
+        return Events(capacity, fleet.most_slots, fields, view, discipline, keeps_jobs, type(source) is Workload)
     has_queues = view.counts or view.responses or fleet.queue_limit is not None
     return Fifo(capacity if has_queues else 0, fleet.most_slots, fields, view)
 

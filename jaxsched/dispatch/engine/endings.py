@@ -37,7 +37,8 @@ def _ended(state: State, attempt: Attempt, progress: Progress, machine: Array, s
         later_tokens = jnp.maximum(attempt.job.output_tokens - 1, 1).astype(jnp.float32)
         ttft, tpot = select(completed, (outcome.wait + served.prefill, served.decode / later_tokens), (0, 0))
     attempts = jnp.int32(1) if attempt.retries is None else attempt.retries + 1
-    return Ended(attempt.number, attempt.arrival.value, attempt.job, outcome, attempts, ttft, tpot)
+    job = attempt.job._replace(deadline=state.stream.job.deadline) if attempt.job.deadline is None else attempt.job
+    return Ended(attempt.number, attempt.arrival.value, job, outcome, attempts, ttft, tpot)
 
 
 def _judged(rules: EjectionArrays, state: State, machine: Array, failed: Array) -> State:

@@ -77,6 +77,7 @@ class Events:
     view: View
     discipline: Discipline
     keeps_jobs: bool  # whether a job that ends must have all its fields
+    one_deadline: bool  # whether all jobs have the same
 
     def _progress(self, fleet: FleetArrays) -> Progress:
         """A row with the fields that this fleet needs."""
@@ -94,7 +95,8 @@ class Events:
         attempt, progress = balancer.first_attempt(fleet, own.arrived, own.job, NOUGHT), self._progress(fleet)
         kept = attempt
         if not (self.keeps_jobs or fleet.has_queues or fleet.retries):
-            kept = attempt._replace(job=attempt.job._replace(length=None, type=None, estimate=None))  # type: ignore[arg-type]
+            unread: Any = dict.fromkeys(("length", "type", "estimate", *("deadline",) * self.one_deadline))
+            kept = attempt._replace(job=attempt.job._replace(**unread))
         queue_key = None if fleet.priority is None else ZERO, ZERO
         queues = Heaps.empty(rows, queue_key, progress.machine is not None), table_of(NONE, machines), NONE, ZERO, ZERO
         timers = Timers(Heaps.empty(rows, (NOUGHT, ZERO), True), Node(NONE, (NOUGHT, ZERO)))

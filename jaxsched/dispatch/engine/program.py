@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.engine import changes
 from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.fifo import Fifo
 from jaxsched.dispatch.engine.loop import Engine, Stream, run
 from jaxsched.dispatch.engine.outcome import Ended
 from jaxsched.dispatch.engine.tables import ZERO, get, when
@@ -19,6 +20,9 @@ from jaxsched.dispatch.policies.policy import Act, Observation
 from jaxsched.dispatch.workloads.generated import Law, Rates, draw_job
 from jaxsched.dispatch.workloads.jobs import Job, with_estimate
 from jaxsched.runtime.kernels.call import kernel
+from jaxsched.runtime.kernels.cpu import vector_width
+
+FEW_SLOTS = 16
 
 
 class Program(NamedTuple):
@@ -130,11 +134,18 @@ def _advance(program: Program, shared: Shared, call: Call, table: Job | None, ow
     return Running(state, memory, tally), report
 
 
+def _lanes(program: Program, shared: Shared) -> int | None:
+    """The shortcut on a small fleet is one long chain of operations, so a CPU overlaps several vectors of streams."""
+    engine = program.engine
+    is_chain = isinstance(engine, Fifo) and not engine.capacity and shared.fleet.width * engine.most_slots <= FEW_SLOTS
+    return 4 * vector_width() if is_chain else None
+
+
 @partial(jax.jit, static_argnums=0, donate_argnames="running")
 def advance(
     program: Program, shared: Shared, call: Call, table: Job | None, own: Own, running: Running
 ) -> tuple[Running, Report]:
     """`own`, `running` and the results are [streams, ...]. A table is [jobs] for all streams, or [streams, jobs]."""
     table_axis = 0 if table and table.gap.ndim > 1 else None
-    over_streams = kernel(partial(_advance, program), (None, None, table_axis, 0, 0))
+    over_streams = kernel(partial(_advance, program), (None, None, table_axis, 0, 0), lanes=_lanes(program, shared))
     return over_streams(shared, call, table, own, running)  # type: ignore[no-any-return]
