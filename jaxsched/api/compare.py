@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxsched.api.cautions import cautions, oversized, unfilled, warn
+from jaxsched.api.long_run import Plan, Queues, Signs, is_long_run, run_to_settle, without_limit
 from jaxsched.api.policies import PolicyLike
 from jaxsched.api.setting import add_grid_point, describe, identify, named_policies, run_config, shared_width
-from jaxsched.dispatch.analysis.bound import success_bound
-from jaxsched.dispatch.analysis.load import bounds_waits, check_suited, offered_load, with_defaults
+from jaxsched.dispatch.analysis.bound import SuccessBound, success_bound
+from jaxsched.dispatch.analysis.load import arrival_span, check_suited, offered_load, with_defaults
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.metrics import Totals
 from jaxsched.dispatch.model.checks import MAX_RECORDS, check_number
@@ -24,7 +25,7 @@ from jaxsched.dispatch.workloads.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.report.ranking import rank
 from jaxsched.report.results import ComparisonData, Row
-from jaxsched.report.summary import Figures, figures, mean_figures, queues_grow
+from jaxsched.report.summary import Figures, figures, mean_figures
 from jaxsched.report.tables import comparison_text
 from jaxsched.report.words import listed
 from jaxsched.runtime import devices
@@ -32,7 +33,8 @@ from jaxsched.runtime import devices
 if TYPE_CHECKING:
     import pandas as pd
 
-DETAILED_JOBS = 1_000_000  # a longer generated stream is not broken down, so that memory stays flat
+# Of a long generated stream, only every so many jobs are recorded. Primes keep that out of step with a policy's turns.
+RECORDED_JOBS, STRIDES = 1_000_000, (1, 3, 11, 31, 101)
 OUTCOMES_AT_ONCE = 4_000_000
 SAMPLES = 480  # of a fleet that changes, so that an outage of minutes shows in a day
 PADDED_JOBS = 2**17  # up to this many, compiling the event engine takes longer than running it
@@ -52,10 +54,12 @@ class Comparison(ComparisonData):
 
 
 class _Measured(NamedTuple):
-    rows: list[Row]
-    samples: dict[str, Figures]
+    """By policy."""
+
+    seeds: dict[str, list[Figures]]
     histograms: dict[str, np.ndarray]
-    frames: dict[str, list["pd.DataFrame"]]
+    frames: dict[str, list["pd.DataFrame"]]  # by the table's name
+    ceiling: SuccessBound | None
 
 
 def _run(
@@ -67,7 +71,7 @@ def _run(
 ) -> Iterator[Totals]:
     """The totals of each policy's seeds in order, a few at a time so that few recorded jobs are held."""
     policies = [policy for seeds in named.values() for policy in seeds]
-    at_once = min(max(OUTCOMES_AT_ONCE // max(config.recorded * source.jobs, 1), 2), 32)
+    at_once = min(max(OUTCOMES_AT_ONCE // max(config.recorded * source.jobs // config.record_every, 1), 2), 32)
     for first in range(0, len(policies), at_once):
         some = policies[first : first + at_once]
 
@@ -79,46 +83,79 @@ def _run(
             yield results.pop(0)
 
 
+def _with_tables(plan: Plan, policies: Sequence[Policy], records: bool, breakdown: bool) -> tuple[Plan, list[str]]:
+    """The plan that records what the tables need, and their names."""
+    source, fleet, config, _ = plan
+    if records:
+        recorded_jobs = len(policies) * config.streams * source.jobs
+        check_number("policies x streams x jobs to record", recorded_jobs, 1, MAX_RECORDS, whole=True)
+        config = replace(config, recorded=config.streams)
+    elif breakdown and isinstance(source, Workload):
+        stride = next(stride for stride in STRIDES if source.jobs <= stride * RECORDED_JOBS)
+        config = replace(config, recorded=1, record_every=stride)
+    if fleet.needs_events and config.streams * source.jobs <= PADDED_JOBS:
+        config = replace(config, width=shared_width(policies, fleet))
+    tables = ["by_type", "over_time"] * (records or breakdown)
+    changes = fleet.autoscale or fleet.has_outages or (fleet.client and fleet.client.retries)
+    if tables and changes and source.jobs > 1 and (span := arrival_span(source, fleet)) > 0:
+        config, tables = replace(config, sample_every=span / SAMPLES), [*tables, "fleet_over_time"]
+    return plan._replace(config=config), tables + ["jobs"] * records
+
+
 def _measure(
-    named: Mapping[str, list[Policy]],
-    source: Workload | Trace,
-    fleet: Fleet,
-    config: RunConfig,
-    progress: Progress,
-    tables: Sequence[str],
-) -> _Measured:
-    """A row for each policy, still without intervals, and these `tables` of its recorded streams."""
+    named: Mapping[str, list[Policy]], plan: Plan, progress: Progress, tables: Sequence[str], bound: bool
+) -> tuple[_Measured, list[Signs]]:
+    """Run a plan, and make these `tables` of its recorded streams."""
+    source, fleet, config, _ = plan
+    ceiling = success_bound(source, fleet, config.streams, config.seed, config.warm_up) if bound else None
     if tables:
         from jaxsched.report.breakdown import break_down  # it imports pandas, which is slow
 
         streams = [
-            source if isinstance(source, Trace) else source.trace(config.seed, i) for i in range(config.recorded)
+            source if isinstance(source, Trace) else source.trace(config.seed, stream, every=config.record_every)
+            for stream in range(config.recorded)
         ]
-    found, runs = _Measured([], {}, {}, {}), _run(named, source, fleet, config, progress)
-    load, bounded = offered_load(source, fleet), bounds_waits(fleet)
-    overloaded = 1 <= load < np.inf and not source.sharing  # the load takes no account of a prefix cache
+    found, signs, runs = _Measured({}, {}, {}, ceiling), [], _run(named, source, fleet, config, progress)
     for name, seeds in named.items():
-        each, histogram, growing = [], np.zeros(1), False
+        own_signs = []
         for policy in seeds:
             totals = next(runs)
-            each.append(figures(totals, source, fleet))
-            histogram = histogram + totals.histogram.sum(axis=0)
-            # Waits must confirm an overload if the load is a log's estimate, or counts requests too large to serve.
-            certain = overloaded and isinstance(source, Workload) and not each[-1].values.get("too_large")
-            growing |= certain or queues_grow(totals, source.jobs, overloaded)
+            found.seeds.setdefault(name, []).append(plan.figures(totals))
+            found.histograms[name] = found.histograms.get(name, 0.0) + totals.histogram.sum(axis=0)
+            own_signs.append(Signs.of(totals, plan))
             for kind in tables:
-                table = break_down(kind, streams, totals, fleet)
+                table = break_down(kind, streams, totals, fleet, config)
                 table.insert(0, "training_seed", policy.seed)
                 table.insert(0, "policy", name)
                 found.frames.setdefault(kind, []).append(table)
-        found.samples[name], found.histograms[name] = mean_figures(each), histogram
-        row = identify(name, seeds) | {"machines": fleet.machines, "streams": config.streams, "jobs": source.jobs}
-        row |= {"skipped": getattr(source, "skipped", 0), "offered_load": load}
-        row |= found.samples[name].values | {"queues_grow": growing and not bounded}
-        if seeds[0].seed is not None:
-            row["per_seed"] = [{"seed": policy.seed} | one.values for policy, one in zip(seeds, each, strict=True)]
-        found.rows.append(row)
-    return found
+        signs.append(Signs.worst(own_signs))
+    return found, signs
+
+
+def _row(name: str, seeds: Sequence[Policy], each: Sequence[Figures], plan: Plan, grows: bool) -> Row:
+    """A policy's row, still without intervals. `each` has the figures of its seeds."""
+    source, fleet, config, _ = plan
+    row = identify(name, seeds) | {"machines": fleet.machines, "streams": config.streams, "jobs": plan.counted}
+    row |= {"warm_up": config.warm_up, "skipped": getattr(source, "skipped", 0)}
+    row |= {"offered_load": offered_load(source, fleet), **mean_figures(each).values, "queues_grow": grows}
+    if seeds[0].seed is not None:
+        row["per_seed"] = [{"seed": policy.seed} | one.values for policy, one in zip(seeds, each, strict=True)]
+    return row
+
+
+def _overloads(rows: Sequence[Row], verdicts: Sequence[Queues], is_long: bool) -> Iterator[str]:
+    def where(kind: Queues) -> str:
+        names = [row["policy"] for row, queues in zip(rows, verdicts, strict=True) if queues is kind]
+        return f"under {', '.join(names)} (offered load {rows[0]['offered_load']:.0%})"
+
+    if Queues.GROWING in verdicts:
+        so = "" if is_long else ", and its response times hold only for a run of this length"
+        yield f"queues grow without bound {where(Queues.GROWING)}: the fleet cannot keep up{so}"
+    if Queues.UNSETTLED in verdicts:
+        yield (
+            f"the fleet is so near its limit {where(Queues.UNSETTLED)} that queues had not settled in the longest run; "
+            "those response times are lower limits"
+        )
 
 
 def _check_resamples(resamples: int, source: Workload | Trace, fleet: Fleet) -> None:
@@ -184,8 +221,10 @@ def compare(
     `fleet` defaults to one that suits the workload. `seed` fixes every random number, and `random_ties` breaks ties
     between machines at random instead of by their order. Times in the result are seconds.
 
-    `streams` is 64 for a generated workload and 1 for a trace, whose intervals come from `resamples` block-resampled
-    copies of it. `estimate_error` is the log deviation of the lengths that policies are told. `records` keeps every
+    A workload with no `jobs` of its own runs until it has settled, and its warm-up is left out.
+    `streams` is 64 for a generated workload, or fewer for a long one. A trace has 1, and its intervals come from
+    `resamples` block-resampled copies of it.
+    `estimate_error` is the log deviation of the lengths that policies are told. `records` keeps every
     job, and `breakdown` the first stream's results by type and over time. `chunk`, the streams run at once, changes
     speed and memory only. `device` is `auto`, `cpu` or `gpu`, and `settings["device"]` says where the work ran.
     `bound` adds `success_bound` to each row: a success rate that not even a policy that knew the future could exceed.
@@ -194,49 +233,52 @@ def compare(
     source, fleet = with_defaults(workload, fleet)
     check_suited(source, fleet)
     named = named_policies(policies, fleet)
-    config = run_config(source, streams, seed=seed, random_ties=random_ties, estimate_error=estimate_error, chunk=chunk)
+    same: dict[str, Any] = {"seed": seed, "random_ties": random_ties, "estimate_error": estimate_error, "chunk": chunk}
+    config, is_long = run_config(source, streams, fleet, **same), is_long_run(source, fleet)
     if resamples:
         _check_resamples(resamples, source, fleet)
-    breakdown = records or (breakdown and (isinstance(source, Trace) or source.jobs <= DETAILED_JOBS))
-    if records:
-        recorded_jobs = sum(map(len, named.values())) * config.streams * source.jobs
-        check_number("policies x streams x jobs to record", recorded_jobs, 1, MAX_RECORDS, whole=True)
-    config = replace(config, recorded=config.streams if records else max(config.recorded, breakdown))
-    if fleet.needs_events and config.streams * source.jobs <= PADDED_JOBS:
-        config = replace(config, width=shared_width(chain(*named.values()), fleet))
-    spans_time = source.arrival[-1] > 0 if isinstance(source, Trace) else source.jobs > 1
-    changes = bool(spans_time and (fleet.autoscale or fleet.has_outages))
-    if changes and breakdown:
-        span = source.arrival[-1] if isinstance(source, Trace) else source.jobs / source.rate
-        config = replace(config, sample_every=span / SAMPLES)
-    tables = ["by_type", "over_time", *["fleet_over_time"] * changes] * breakdown + ["jobs"] * records
-    settings, notes = describe(source, fleet, config)
-    warned = warn(cautions(named, source, fleet, config))
+    settings, notes = describe(source, fleet, config, is_long)
+    warned = warn(cautions(source, fleet, config, is_long))
 
     def phase(number: int) -> Progress:
         return lambda done, total: progress(done + number * total, total * (1 + bool(resamples))) if progress else None
 
+    def run(plan: Plan) -> tuple[_Measured, list[Signs]]:
+        plan, tables = _with_tables(plan, [*chain(*named.values())], records, breakdown)
+        return _measure(named, plan, phase(0), tables, bound)
+
     with devices.use(device) as placement:
-        ceiling = success_bound(source, fleet, streams=config.streams, seed=seed) if bound else None
-        found = _measure(named, source, fleet, config, phase(0), tables)
-        spread = found.samples
+        plan, found, verdicts = run_to_settle(run, source, fleet, config, fewer_streams=streams is None)
+        rows, samples = [], {}
+        for (name, seeds), queues in zip(named.items(), verdicts, strict=True):
+            grows = queues is Queues.GROWING
+            each = [without_limit(one) if grows and is_long else one for one in found.seeds[name]]
+            rows.append(_row(name, seeds, each, plan, grows))
+            samples[name] = mean_figures(each)
+        spread = samples
         if resamples and isinstance(source, Trace):
             copies, each_apart = Resampled(source), replace(config, streams=resamples, sections=resamples, recorded=0)
             runs = _run(named, copies, fleet, each_apart, phase(1))
             spread = {name: mean_figures([figures(next(runs), copies, fleet) for _ in named[name]]) for name in named}
-    rank(found.rows, spread, resampled=bool(resamples))
-    if ceiling is not None:
-        for row in found.rows:
+    rank(rows, spread, resampled=bool(resamples))
+    if ceiling := found.ceiling:
+        for row in rows:
             row["success_bound"] = float(ceiling.shares.mean())
-            found.samples[row["policy"]].samples["success_bound"] = np.broadcast_to(ceiling.shares, config.streams)
+            samples[row["policy"]].samples["success_bound"] = np.broadcast_to(ceiling.shares, plan.config.streams)
         notes.append(ceiling.note)
         settings["bound_exact"] = ceiling.exact
-    for row in found.rows:
+    for row in rows:
         add_grid_point(row, named[row["policy"]])
-    notes += _interval_notes(found.rows, isinstance(source, Trace), fleet, resamples)
-    warned += warn([*oversized(found.rows), *unfilled(found.rows, source, fleet)])
-    if growing := [row["policy"] for row in found.rows if row["queues_grow"]]:
-        where = f"under {', '.join(growing)} (offered load {found.rows[0]['offered_load']:.0%})"
-        warned += warn([f"queues grow without bound {where}, so response times depend on the length of the run"])
-    settings |= {"resamples": resamples, "policies": list(named), "device": str(placement)}
-    return Comparison(found.rows, settings, notes, warned, found.samples, found.histograms, found.frames)
+    notes += _interval_notes(rows, isinstance(source, Trace), fleet, resamples)
+    if "default_deadline" in settings["workload"]:
+        notes.append(f"No --deadline was given, so success is for the default, {Workload.deadline:g} s.")
+    warned += warn(
+        [
+            *oversized(rows),
+            *(() if is_long else unfilled(rows, source, fleet)),
+        ]
+    )
+    warned += warn([*_overloads(rows, verdicts, is_long)])
+    settings |= {"streams": plan.config.streams, "resamples": resamples}
+    settings |= {"policies": list(named), "device": str(placement)}
+    return Comparison(rows, settings, notes, warned, samples, found.histograms, found.frames)

@@ -12,6 +12,7 @@ from jaxsched.api.judge import Judge, counting
 from jaxsched.api.policies import PolicyLike
 from jaxsched.api.setting import describe, named_policies, run_config
 from jaxsched.dispatch.analysis.load import check_suited
+from jaxsched.dispatch.analysis.run_length import is_open
 from jaxsched.dispatch.model.checks import MAX_MACHINES, check_number
 from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.dispatch.model.llm.architecture import architecture_of
@@ -146,7 +147,7 @@ def deploy(
             resized = (fleet.resized(size) for fleet, size in around)
             return [deployment_row(one.groups, one, search.judge.run(one, to_the_end=True)) for one in resized]
 
-    settings, more = describe(workload, best or example, config)
+    settings, more = describe(workload, best or example, config, is_open(workload))
     settings |= {"slo": ", ".join(map(str, slos)), "model": model, "gpus": dict(gpus), "policy": router, "spare": spare}
     warned = warn(oversized([search.judge.run(best) or {}] if best else []))
     answer = best and fleet_of(best.groups, [group.count + spare for group in best.groups])

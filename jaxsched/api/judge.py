@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsched.api.long_run import Plan, Queues, Signs, run_to_settle, without_limit
 from jaxsched.api.setting import shared_width
+from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded
+from jaxsched.dispatch.analysis.run_length import is_open, is_steady, steady_part
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.metrics import Counts, Totals
 from jaxsched.dispatch.model.checks import TooManyJobs
@@ -19,13 +23,25 @@ from jaxsched.dispatch.simulate import simulate
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.report.results import Row
-from jaxsched.report.summary import KILOWATT_HOUR, figures, mean_figures, time_quantile
+from jaxsched.report.summary import HOUR, KILOWATT_HOUR, mean_figures, time_quantile
 
 MEASURES = ("response", "wait", "ttft", "tpot")
+CHECKING_STREAMS = 16  # at most, in a run that only confirms that a fleet keeps up
 
 
 class _CannotPass(Exception):
     """Ends a run early."""
+
+
+class Verdict(NamedTuple):
+    """On one SLO, for all of a run's jobs or for those that arrive during one outage."""
+
+    is_met: bool
+    value: float  # the SLO's own figure
+
+
+def _worst(slo: Slo, verdicts: Sequence[Verdict]) -> float:
+    return float((np.fmin if slo.measure == "success" else np.fmax).reduce([one.value for one in verdicts]))
 
 
 def counting(config: RunConfig, slos: Sequence[Slo]) -> RunConfig:
@@ -48,6 +64,11 @@ def _hastened(fleet: Fleet, load: float) -> Fleet:
     return replace(fleet, outages=outages, autoscale=autoscale)
 
 
+def outage_windows(fleet: Fleet) -> list[tuple[float, float]]:
+    """The start and end of each scheduled outage that is not simply the whole run."""
+    return sorted({(outage.start, outage.end) for outage in fleet.outages if outage.start or outage.duration})
+
+
 @dataclass
 class Judge:
     """Runs fleets under one policy, whose `seeds` are pooled, and remembers the results."""
@@ -57,12 +78,8 @@ class Judge:
     slos: Sequence[Slo]
     config: RunConfig  # from `counting`
     stop: Event | None
+    fewer_streams: bool = False  # whether a long run may have fewer streams than `config`
     _runs: dict[tuple[str, float], Row | None] = field(default_factory=dict)  # None for a run that was cut short
-
-    @property
-    def jobs(self) -> int:
-        """In a whole run, over all seeds and streams."""
-        return len(self.seeds) * self.config.streams * self.source.jobs
 
     @property
     def _of_jobs(self) -> list[Slo]:
@@ -76,36 +93,85 @@ class Judge:
         target = getattr(self.config, f"{slo.measure}_targets").index(slo.limit)
         return float(np.asarray(getattr(counts, f"{slo.measure}s_within"))[target].sum())
 
-    def _give_up_if_lost(self, counts: Counts) -> None:
-        """Raise if an SLO would fail even with every remaining job in time."""
-        remaining, completing = self.jobs - int(counts.ended), self.jobs - int(counts.lost)
+    def _give_up_if_lost(self, jobs: int, counts: Counts) -> None:
+        """Raise if an SLO would fail even with all the rest of the `jobs` in time."""
+        remaining, completing = jobs - int(counts.ended), jobs - int(counts.lost)
         for slo in self._of_jobs:
             measured = int(counts.tpot_jobs or 0) + remaining if slo.measure == "tpot" else completing
-            if not slo.is_met(self._within(slo, counts.successes, counts) + remaining, measured, completing, self.jobs):
+            if not slo.is_met(self._within(slo, counts.successes, counts) + remaining, measured, completing, jobs):
                 raise _CannotPass
 
-    def _verdict(self, runs: list[Totals], fleet: Fleet) -> Row:
-        """The figures that `compare` gives, each SLO's own figure, and whether the counts of jobs meet them all."""
-        values = mean_figures([figures(totals, self.source, fleet) for totals in runs]).values
-        completed = self.jobs - sum(totals.sums[cause].sum() for totals in runs for cause in CAUSES)
-        met, shown = [], {}
-        for slo in self.slos:
-            if slo.measure in ENERGY_UNITS:
-                for_a_job = KILOWATT_HOUR / self.source.jobs if slo.measure == "job_energy" else 1
-                shown[str(slo)] = values["energy_kwh"] * for_a_job
-                met.append(shown[str(slo)] <= slo.limit)
-                continue
-            within = sum(self._within(slo, totals.sums["successes"], totals) for totals in runs)
-            measured = sum(totals.sums["tpot_jobs"].sum() for totals in runs) if slo.measure == "tpot" else completed
-            met.append(slo.is_met(within, measured, completed, self.jobs))
-            if slo.measure == "success":
-                shown[str(slo)] = values["success_rate"]
-            else:
-                # A histogram's estimate can lie just over a target that the exact count meets.
-                estimate = float(np.mean([time_quantile(totals, slo.share, slo.measure) for totals in runs]))
-                shown[str(slo)] = min(estimate, slo.limit) if met[-1] else estimate
-        judged = {"passes": all(met), "slo_value": shown[str(self.slos[0])], "slo_values": shown}
-        return {**judged, "working_fleet": str(fleet), **values}
+    def _simulate(self, plan: Plan, may_stop: bool = False) -> list[Totals]:
+        config = replace(plan.config, width=shared_width(self.seeds, plan.fleet))
+        watch = partial(self._give_up_if_lost, len(self.seeds) * config.streams * plan.counted) if may_stop else None
+        return simulate(self.seeds, plan.source, plan.fleet, config, None, self.stop, watch)
+
+    def _run(self, may_stop: bool, plan: Plan) -> tuple[list[Totals], list[Signs]]:
+        runs = self._simulate(plan, may_stop)
+        return runs, [Signs.worst([Signs.of(totals, plan) for totals in runs])]
+
+    def _judged(self, slo: Slo, runs: list[Totals]) -> Verdict:
+        def total(*names: str) -> float:
+            return float(sum(totals.sums[name].sum() for totals in runs for name in names))
+
+        jobs, completed = total("jobs"), total("jobs") - total(*CAUSES)
+        within = sum(self._within(slo, totals.sums["successes"], totals) for totals in runs)
+        is_met = slo.is_met(within, total("tpot_jobs") if slo.measure == "tpot" else completed, completed, jobs)
+        if slo.measure == "success":
+            return Verdict(is_met, within / jobs)
+        # A histogram's estimate can lie just over a target that the exact count meets.
+        estimate = float(np.mean([time_quantile(totals, slo.share, slo.measure) for totals in runs]))
+        return Verdict(is_met, min(estimate, slo.limit) if is_met else estimate)
+
+    def _lasts(self, workload: Workload, fleet: Fleet) -> bool:
+        """Whether a fleet also keeps up in the long run, when its own run had a given length or followed a clock.
+
+        If its capacity is ever less than the load, a run that was too short to show the harm does not excuse it.
+        """
+        is_long, config = is_open(workload), replace(self.config, streams=CHECKING_STREAMS)
+        if workload.generator or (is_long and is_steady(workload, fleet)):
+            return True
+        checks = [steady_part(workload, fleet)]
+        misses_peak = not is_long and workload.jobs < workload.rate * workload.cycle_seconds
+        if workload.cycle_amplitude and misses_peak and is_overloaded(workload, fleet, at_peak=True):
+            checks.append((workload, fleet))
+        for jobs, machines in checks:
+            must_pass = is_long or is_overloaded(jobs, machines, at_peak=True)
+            run = partial(self._run, must_pass)
+            _, runs, (queues,) = run_to_settle(run, jobs, machines, config, fewer_streams=True, always=True)
+            misses = must_pass and not all(self._judged(slo, runs).is_met for slo in self._of_jobs)
+            if misses or queues is not Queues.BOUNDED:
+                return False
+        return True
+
+    def _result(self, source: Workload | Trace, fleet: Fleet, may_stop: bool) -> Row:
+        """The figures that `compare` gives, each SLO's worst figure, and whether the fleet passes."""
+        if may_stop and isinstance(source, Workload) and is_overloaded(source, fleet) and not bounds_waits(fleet):
+            raise _CannotPass
+        run, is_long = partial(self._run, may_stop), is_open(source)
+        plan, runs, (queues,) = run_to_settle(run, source, fleet, self.config, self.fewer_streams, is_long)
+        found = mean_figures([*map(plan.figures, runs)])
+        values = (without_limit(found) if queues is Queues.GROWING and is_long else found).values
+        verdicts = {slo: [self._judged(slo, runs)] for slo in self._of_jobs}
+        for slo in {*self.slos} - {*self._of_jobs}:
+            jobs = plan.counted * (HOUR / runs[0].sums["duration"].mean() if is_long else 1)
+            used = values["energy_kwh"] * (KILOWATT_HOUR / jobs if slo.measure == "job_energy" else 1)
+            verdicts[slo] = [Verdict(used <= slo.limit, used)]
+
+        def passes() -> bool:
+            return queues is Queues.BOUNDED and all(one.is_met for some in verdicts.values() for one in some)
+
+        for window in outage_windows(fleet):
+            if may_stop and not passes():
+                raise _CannotPass
+            during = self._simulate(plan._replace(config=replace(plan.config, window=window, recorded=0)))
+            for slo in self._of_jobs if during[0].sums["jobs"].any() else ():
+                verdicts[slo].append(self._judged(slo, during))
+        if passes() and isinstance(source, Workload) and not self._lasts(source, fleet):
+            queues = Queues.GROWING
+        shown = {str(slo): _worst(slo, verdicts[slo]) for slo in self.slos}
+        judged = {"passes": passes(), "slo_value": shown[str(self.slos[0])], "slo_values": shown}
+        return {**judged, "working_fleet": str(fleet), **values, "queues_grow": queues is Queues.GROWING}
 
     def run(self, fleet: Fleet, load: float = 1.0, *, to_the_end: bool = False) -> Row | None:
         """The result on exactly this fleet, with jobs arriving `load` times as fast.
@@ -114,12 +180,10 @@ class Judge:
         """
         key = repr(fleet), load
         if key not in self._runs or (to_the_end and self._runs[key] is None):
-            width = shared_width(self.seeds, fleet)
             source, fleet = (self.source, fleet) if load == 1 else (self.source.scaled(load), _hastened(fleet, load))
-            watch = None if to_the_end else self._give_up_if_lost
             try:
-                runs = simulate(self.seeds, source, fleet, replace(self.config, width=width), None, self.stop, watch)
-                self._runs[key] = self._verdict(runs, fleet)
+                has_failed = {"passes": False} if key in self._runs else {}  # a longer run does not reopen that
+                self._runs[key] = self._result(source, fleet, may_stop=not to_the_end) | has_failed
             except (_CannotPass, TooManyJobs):
                 self._runs[key] = None
         return self._runs[key]

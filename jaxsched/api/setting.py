@@ -5,16 +5,17 @@ from itertools import count, groupby
 from typing import Any
 
 from jaxsched.api.policies import PolicyLike, default_policies, load_policies
+from jaxsched.dispatch.analysis.run_length import is_papers_setting
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
-from jaxsched.dispatch.workloads.generated import Workload
+from jaxsched.dispatch.workloads.generated import DefaultDeadline, Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.report.words import listed
 
-DEFAULT_STREAMS = 64
+DEFAULT_STREAMS, REPLAYS = 64, 32
 WIDTHS = (16, 64, 256, 1024, 4096, MAX_MACHINES)
 
 
@@ -45,10 +46,15 @@ def add_grid_point(row: dict[str, Any], seeds: Sequence[Policy]) -> None:
     row |= {f"grid_{name}" if name in row else name: value for name, value in point.items()}
 
 
-def run_config(source: Workload | Trace, streams: int | None, **others: Any) -> RunConfig:
-    """The settings of a run. One stream of a trace is recorded, which makes its quantiles exact."""
+def run_config(source: Workload | Trace, streams: int | None, fleet: Fleet | None = None, **others: Any) -> RunConfig:
+    """The settings of a run. One stream of a trace is recorded, which makes its quantiles exact.
+
+    A trace is replayed once, unless the fleet fails at random: one draw of the outages would be no answer.
+    """
     is_trace = isinstance(source, Trace)
-    streams = (1 if is_trace else DEFAULT_STREAMS) if streams is None else streams
+    if streams is None:
+        replays = REPLAYS if fleet and any(group.mtbf for group in fleet.groups) else 1
+        streams = replays if is_trace else DEFAULT_STREAMS
     return RunConfig(streams, recorded=int(is_trace), **others)
 
 
@@ -62,7 +68,9 @@ def shared_width(policies: Iterable[Policy], fleet: Fleet) -> int | None:
     return next(width for width in WIDTHS if width >= fleet.machines)
 
 
-def describe(source: Workload | Trace, fleet: Fleet, config: RunConfig) -> tuple[dict[str, Any], list[str]]:
+def describe(
+    source: Workload | Trace, fleet: Fleet, config: RunConfig, is_long: bool
+) -> tuple[dict[str, Any], list[str]]:
     """A run's settings, and notes on how its jobs were read."""
     notes: list[str] = []
     if isinstance(source, Trace):
@@ -80,20 +88,22 @@ def describe(source: Workload | Trace, fleet: Fleet, config: RunConfig) -> tuple
         if "" in source.types and not fleet.is_llm and any(group.type for group in fleet.groups):
             notes.append("Jobs without a type match every machine; --column type=NAME gives them one.")
     else:
-        workload = source.settings()
-    notes += _operation_notes(source, fleet, config)
+        workload = source.settings() | {"long_run": is_long} | ({"jobs": None} if is_long else {})
+        if isinstance(source.deadline, DefaultDeadline) and not is_papers_setting(source, fleet):
+            workload["default_deadline"] = True
+        if is_long and (fleet.autoscale or fleet.has_watts):
+            notes.append("Machine-hours, cost and energy are those of an average hour.")
+    notes += _operation_notes(source, fleet)
     run = {name: getattr(config, name) for name in ("streams", "seed", "random_ties", "estimate_error")}
     return {"workload": workload, "fleet": fleet.settings(), **run}, notes
 
 
-def _operation_notes(source: Workload | Trace, fleet: Fleet, config: RunConfig) -> Iterator[str]:
+def _operation_notes(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
     """How the fleet's outages and schedule meet these jobs, and where its step times come from."""
     if presets := dict.fromkeys(group.step for group in fleet.groups if isinstance(group.step, str)):
         yield f"The speed of {listed(list(presets))} comes from published measurements, and your servers may differ."
     if any(group.model and group.step is None and group.speed == 1 for group in fleet.groups):
         yield "Step times come from the model's sizes and the GPU's data sheet; jaxsched calibrate fits your own."
-    if config.streams == 1 and any(group.mtbf for group in fleet.groups):
-        yield "The random outages were drawn once, and another draw gives other figures; --streams 32 averages many."
     timed = fleet.outages or (fleet.autoscale and fleet.autoscale.schedule)
     if timed and isinstance(source, Trace) and (source.origin.get("load_scale", 1) != 1 or source.origin.get("offset")):
         yield "Outages and schedules count their seconds from the first job that is replayed, at the replay's pace."

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,14 +10,22 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from jaxsched.api.cautions import cautions, oversized, unfilled, unsustainable, warn
+from jaxsched.api.cautions import cautions, oversized, unfilled, warn
 from jaxsched.api.compare import Comparison, compare
-from jaxsched.api.judge import Judge, counting
+from jaxsched.api.judge import Judge, counting, outage_windows
 from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, identify, named_policies, run_config, shared_width
 from jaxsched.api.size_search import ZONE, Search, Spare, probes, with_spares
 from jaxsched.api.target_search import TargetSearch, with_target
-from jaxsched.dispatch.analysis.load import DEFAULT_LOAD, check_suited, offered_load
+from jaxsched.dispatch.analysis.load import (
+    DEFAULT_LOAD,
+    arrival_span,
+    bounds_waits,
+    check_suited,
+    is_overloaded,
+    offered_load,
+)
+from jaxsched.dispatch.analysis.run_length import is_open
 from jaxsched.dispatch.analysis.size_bounds import Bound, size_bound
 from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, TooManyJobs, check_number
 from jaxsched.dispatch.model.fleet import Fleet
@@ -28,11 +37,12 @@ from jaxsched.errors import InputError, counted
 from jaxsched.report.results import Row, SizingData
 from jaxsched.report.sizing_tables import sizing_text
 from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES
-from jaxsched.report.words import listed, percent
+from jaxsched.report.words import duration, listed, percent
 from jaxsched.runtime import devices
 
 DEFAULT_MOST = 1024
-MAX_OUTAGES = 1000
+MAX_REMNANTS = 1000  # ways to lose the spare machines
+MAX_WINDOWS = 100  # scheduled outages, each of which takes a run
 SCAN_BUDGET = 4e9  # jobs x machines, summed over the sizes, that a policy gets before the search may give up on it
 EVENT_COST = 100  # a job on the event engine takes about this many times its share of that budget
 
@@ -56,8 +66,16 @@ def _check(slos: Sequence[Slo], source: Workload | Trace, like: Fleet, spare: Sp
         check_number("spare", spare, 0, most - 1, whole=True)
     elif like.zones == 1:
         raise InputError("--spare zone needs a --fleet file with the number of zones, such as zones = 3")
-    if spare != ZONE and math.comb(spare + len(like.groups), spare) > MAX_OUTAGES:
-        raise InputError(f"--spare {spare} leaves this fleet in over {MAX_OUTAGES:,} different states; ask for fewer")
+    if spare != ZONE and math.comb(spare + len(like.groups), spare) > MAX_REMNANTS:
+        raise InputError(f"--spare {spare} leaves this fleet in over {MAX_REMNANTS:,} different states; ask for fewer")
+    if len(outage_windows(like)) > MAX_WINDOWS:
+        raise InputError(f"size checks each scheduled outage apart, and takes at most {MAX_WINDOWS}; keep the worst")
+    span = math.inf if is_open(source) or source.concurrency else arrival_span(source, like)
+    if late := [outage for outage in like.outages if outage.start > span]:
+        raise InputError(
+            f"jobs arrive for only {duration(span)}, so the outage at start = {late[0].start:g} would not be tested; "
+            "move it, or run more jobs"
+        )
     if spare and like.autoscale:
         raise InputError(
             "--spare takes machines away for the whole run, and an autoscaler would start others; "
@@ -96,11 +114,19 @@ def _why_hopeless(bounds: dict[Slo, Bound]) -> str | None:
     return None
 
 
+def _fewest_that_keep_up(source: Workload | Trace, like: Fleet, most: int) -> int:
+    """Every smaller fleet is overloaded. One that sheds load may pass all the same."""
+    if isinstance(source, Trace) or bounds_waits(like):
+        return 1
+    fixed = replace(like, autoscale=None)
+    return 1 + bisect_left(range(1, most + 1), True, key=lambda size: not is_overloaded(source, fixed.resized(size)))
+
+
 def _figure_names(fleet: Fleet) -> list[str]:
     """The figures that a run on this fleet gives."""
     resources = [name for name in RESOURCES if name != "energy_kwh" or fleet.has_watts]
     of_tokens = [*TOKEN_METRICS, *TOKEN_RATES, *CACHE_FIGURES] if fleet.is_llm else []
-    return ["slo_value", "slo_values", "working_fleet", *METRICS, *COUNTS, *resources, *of_tokens]
+    return ["slo_value", "slo_values", "working_fleet", "queues_grow", *METRICS, *COUNTS, *resources, *of_tokens]
 
 
 @dataclass(frozen=True)
@@ -110,12 +136,13 @@ class _Range:
     first: int
     most: int
     every_size: bool
+    jobs: int  # in a run, over all streams
 
     def _last_scanned(self, search: Search) -> int:
         """How far to try every size when none passes: within the budget, and at least to four times the `first`."""
         budget = SCAN_BUDGET / (EVENT_COST if search.like.needs_events else 1)
         compiles_once = shared_width(search.judge.seeds, search.like) is not None
-        affordable = math.isqrt(int(2 * budget / search.judge.jobs)) if compiles_once else 0
+        affordable = math.isqrt(int(2 * budget / self.jobs / len(search.judge.seeds))) if compiles_once else 0
         return self.most if self.every_size else min(max(affordable, 4 * self.first, 64), self.most)
 
     def smallest(self, search: Search) -> Row:
@@ -172,8 +199,9 @@ def size(
     """For each policy, the fewest machines in the proportions of `fleet` that meet every SLO.
 
     `slo` is one text or a list: `success=0.99`, a quantile of response in seconds such as `p99=2.5`, or one of waiting
-    such as `wait.p95=0.1`. They must hold with any `spare` machines down, or with `spare="zone"` any
-    one zone. Every size below an answer is known to fail.
+    such as `wait.p95=0.1`. They must hold with any `spare` machines down, or any one zone with `spare="zone"`, and
+    also for the jobs that arrive during each scheduled outage. The fleet must keep up, however few jobs are run.
+    Every size below an answer is known to fail.
     A policy that still fails on large fleets is tried only at doubling sizes up to `max_machines`, as its row's `note`
     then says, unless `every_size` is set. The other arguments are those of `compare`, which gives the same figures.
     On an llm fleet, `ttft.p99=0.5` limits the time to the first token and `tpot.p99=50ms` that for each later one.
@@ -182,7 +210,7 @@ def size(
     target that meets the SLOs on `fleet` itself. A schedule without a target is scaled to its smallest size instead.
     """
     slos, source = parse_slos(slo), workload or Workload()
-    like = fleet or (Fleet.of(1) if isinstance(source, Trace) else Fleet.of(io=5, compute=5))
+    like = fleet or (source.served_by or Fleet.of(1) if isinstance(source, Trace) else Fleet.of(io=5, compute=5))
     named = named_policies(policies, like)
     check_number("max_machines", max_machines, 1, MAX_MACHINES, whole=True)
     most = max_machines if like.is_llm else min(max_machines, MAX_SLOT_TABLE // like.most_slots)
@@ -193,10 +221,11 @@ def size(
                 f"{name} is a network for exactly {seeds[0].machines} machines, so it cannot size a fleet; a scorer can"
             )
     same: dict[str, Any] = {"seed": seed, "random_ties": random_ties, "estimate_error": estimate_error}
-    config, stop = counting(run_config(source, streams, **same), slos), Event()
-    settings, notes = describe(source, like, config)
-    warned = warn([*cautions(named, source, like, config), *_empty_slos(slos, like)])
-    judges = {name: Judge(seeds, source, slos, config, stop) for name, seeds in named.items()}
+    config, stop = counting(run_config(source, streams, like, **same), slos), Event()
+    is_long = is_open(source)
+    settings, notes = describe(source, like, config, is_long)
+    warned = warn([*cautions(source, like, config, is_long), *_empty_slos(slos, like)])
+    judges = {name: Judge(seeds, source, slos, config, stop, streams is None) for name, seeds in named.items()}
     searches = {name: Search(judge, replace(like, autoscale=None), spare) for name, judge in judges.items()}
     follows_target = bool(like.autoscale and like.autoscale.target)
     target_searches = {name: TargetSearch(judge, like) for name, judge in judges.items() if follows_target}
@@ -205,9 +234,10 @@ def size(
     blank = dict.fromkeys(("machines", "fleet", "price", "headroom", *_figure_names(like), "one_below", "note"))
     blank_autoscaled = dict.fromkeys(("target", "machines", "fleet", *_figure_names(like), "note"))
     with devices.use(device) as placement, devices.cpu_if_narrow(config.streams, STREAMS_PER_CORE):
-        bounds = {one: size_bound(source, like, one, config, most) for one in slos if one.measure not in ENERGY_UNITS}
-        working = max(bound.fewest_machines for bound in bounds.values())
-        sizes = _Range(with_spares(working, like, spare), most, every_size)
+        of_jobs = [one for one in slos if one.measure not in ENERGY_UNITS]
+        bounds = {one: size_bound(source, like, one, config, most, is_long) for one in of_jobs}
+        working = max(_fewest_that_keep_up(source, like, most), *(bound.fewest_machines for bound in bounds.values()))
+        sizes = _Range(with_spares(working, like, spare), most, every_size, config.streams * source.jobs)
         hopeless = _why_hopeless(bounds)
 
         def autoscaled(name: str) -> Row:
@@ -227,10 +257,11 @@ def size(
                 progress(len(rows), len(named))
     for judge in judges.values():
         judge.stop = None  # the searches have set it, and saving runs more
-    down = 0 if spare == ZONE else spare
-    warned += warn([*oversized(rows), *unfilled(rows, source, like), *unsustainable(rows, source, like, down)])
+    warned += warn([*oversized(rows), *(unfilled(rows, source, like) if isinstance(source, Trace) else ())])
     if any("nor does" in (row["note"] or "") for row in rows):
         notes.append("Where no fleet passes, not every large size was tried; --every-size tries them all.")
+    if outage_windows(like):
+        notes.append("Each SLO is also judged on the jobs that arrive during an outage; its worst figure is shown.")
     if spare and like.needs_events:
         notes.append("The machines that are down are missing from the start, so no job fails with them.")
 

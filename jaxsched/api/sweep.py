@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxsched.api.cautions import warn
-from jaxsched.api.compare import Comparison, compare
+from jaxsched.api.compare import compare
+from jaxsched.api.long_run import is_long_run
 from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, named_policies, run_config
 from jaxsched.api.variations import changed_fleet, changed_source, fleet_names, source_names
@@ -21,6 +22,7 @@ from jaxsched.dispatch.simulate import Progress
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, InputWarning
+from jaxsched.report.ranking import ranked_without_deadline
 from jaxsched.report.results import Row, SweepData
 from jaxsched.report.tables import sweep_text
 from jaxsched.report.words import values_words
@@ -104,9 +106,9 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, int | float | str | None) else str(value)
 
 
-def _rows(result: Comparison, point: Mapping[str, Any], names: Sequence[str], agent: _Agent | None) -> list[Row]:
+def _rows(compared: Sequence[Row], point: Mapping[str, Any], names: Sequence[str], agent: _Agent | None) -> list[Row]:
     """A comparison's rows, led by a column for each name. A hyperparameter is None for policies that lack it."""
-    rows = [{name: _cell(point.get(name)) for name in names} | row for row in result.rows]
+    rows = [{name: _cell(point.get(name)) for name in names} | row for row in compared]
     for row in rows:
         if agent and agent.grid and row["policy"].startswith(f"{agent.name} {next(iter(agent.grid))}="):
             row["policy"] = agent.name
@@ -151,6 +153,7 @@ def sweep(
 
     fixed: dict[str, Any] = {"resamples": resamples, "bound": bound, "chunk": chunk}
     notes: list[str] = []
+    fleet = fleet or (source.served_by if isinstance(source, Trace) else None)
     if fleet is None and isinstance(first := changed_source(source, points[0]), Trace):
         fleet = Fleet.of(1)
         if not {"fleet", "machines"} & varied.keys():
@@ -170,6 +173,7 @@ def sweep(
             f"The agent trains on the first {TRAINING_SHARE:.0%} of the jobs, and all figures are of the rest."
         )
     rows: list[Row] = []
+    unjudged: list[Row] = []
     raised: dict[str, list[str]] = {}  # the points at which each warning came
     with devices.use(device) as placement:
         for done, (point, machines) in enumerate(zip(points, fleets, strict=True), 1):
@@ -184,14 +188,16 @@ def sweep(
                     raise TooManyJobs(f"at {at}: {error}") from error
             for one in caught:
                 raised.setdefault(str(one.message), []).append(at)
-            rows += _rows(result, point, list(varied), trainee)
+            rows += _rows(result.rows, point, list(varied), trainee)
+            unjudged += _rows(ranked_without_deadline(result.rows, result._samples), point, list(varied), trainee)
             notes += result.notes
             if progress:
                 progress(done, len(points))
     warned = warn([text if len(at) >= len(points) else f"at {'; '.join(at)}: {text}" for text, at in raised.items()])
-    settings = describe(source, fleet, run_config(source, **run))[0] | fixed
+    is_long = "jobs" not in varied and any(is_long_run(source, one) for one in fleets)
+    settings = describe(source, fleet, run_config(source, fleet=fleet, **run), is_long)[0] | fixed
     settings |= {"vary": {name: list(map(_cell, values)) for name, values in varied.items()}, "device": str(placement)}
     settings |= {"autoscaled": True} if any(one.autoscale for one in fleets) else {}
     settings |= {"policies": list(dict.fromkeys(row["policy"] for row in rows))}
     settings |= {"agent": agent, "seeds": seeds, "hyperparameters": dict(hyperparameters or {})} if agent else {}
-    return Sweep(rows, settings, list(dict.fromkeys(notes)), warned)
+    return Sweep(rows, settings, list(dict.fromkeys(notes)), warned, unjudged)

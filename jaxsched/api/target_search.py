@@ -6,13 +6,14 @@ So the search does not bisect: it runs the targets from the highest down.
 A real autoscaler measures utilization a little wrongly, so a target passes only if it also does when read too low.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 from jaxsched.api.judge import Judge
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.report.results import Row, expense
 
-TARGETS = tuple(percent / 100 for percent in range(100, 0, -5))
+STEPS, MOST = 20, 90  # of the targets: they go up to the utilization of a full machine, or to that many requests
 DEARER = 1.25  # the search ends at a target that costs this many times the cheapest one that passed
 MISREADING = 1.02  # reading utilization 2% too low has the effect of a target this many times as high
 SHOWN_ABOVE = 3  # targets above the answer that are run to the end for the report
@@ -34,7 +35,7 @@ class TargetSearch:
     def passes(self, target: float) -> bool:
         """Whether the SLOs hold even on low readings, and full machines are then still enough to add another."""
         assert self.fleet.autoscale
-        if target * MISREADING * (1 + self.fleet.autoscale.tolerance) >= 1:
+        if target * MISREADING * (1 + self.fleet.autoscale.tolerance) >= self.fleet.full_utilization:
             return False
         return all(self.judge.passes(with_target(self.fleet, one)) for one in (target, target * MISREADING))
 
@@ -42,7 +43,9 @@ class TargetSearch:
         """The target that passes at the least cost, and of several such the lowest."""
         assert self.fleet.autoscale and self.fleet.autoscale.target
         best: tuple[tuple[float, float], float] | None = None
-        for target in sorted({*TARGETS, self.fleet.autoscale.target}, reverse=True):
+        percents = (100 * min(self.fleet.full_utilization, MOST) * step / STEPS for step in range(1, STEPS + 1))
+        targets = {max(math.floor(percent + 1e-9), 1) / 100 for percent in percents}
+        for target in sorted({*targets, self.fleet.autoscale.target}, reverse=True):
             self.tried[target] = self.passes(target)
             if self.tried[target]:
                 spent = expense(self.figures(target))

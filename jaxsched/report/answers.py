@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxsched.dispatch.model.operations import CAUSES
 from jaxsched.errors import counted
-from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, expense
+from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, expense, has_intervals
 from jaxsched.report.summary import best_first
 from jaxsched.report.words import (
     amount,
@@ -44,6 +44,8 @@ def _outcome(row: Row) -> str:
     """How jobs fare under a policy, by the figure that matters most."""
     if not row["completed"]:
         return "every job is lost"
+    if row["queues_grow"]:
+        return "the fleet cannot keep up, so jobs wait ever longer"
     if row["success_rate"] >= 0:
         outcome = f"{percent(row['success_rate'])} of jobs meet their deadline"
     else:
@@ -55,6 +57,7 @@ def _spending(row: Row, result: Result) -> str:
     """A run's machine-hours and, where the fleet has prices or watts, its cost and energy."""
     text = f"{amount(row['machine_hours'])} machine-hours"
     text += f" and {amount(row['energy_kwh'])} kWh" if "energy_kwh" in row else ""
+    text += " in an average hour" * bool(result.settings["workload"].get("long_run"))
     priced = any(group["price"] != 1 for group in result.settings["fleet"]["groups"])
     return text + (f", at a cost of {amount(row['cost'])}" if priced else "")
 
@@ -66,17 +69,16 @@ def comparison_answer(comparison: ComparisonData) -> list[str]:
     if len(rows) == 1 or leader["tied"]:
         sentences = [f"On {machines} under {leader['policy']}, {_outcome(leader)}."]
     else:
-        has_intervals = all(math.isfinite(row["mean_response_diff_ci"]) for row in rows[1:])
-        verdict = "does best" if has_intervals else "leads in this one run"
+        verdict = "does best" if has_intervals(rows) else "leads in this one run"
         sentences = [f"{leader['policy']} {verdict} on {machines}: {_outcome(leader)}."]
-    if leader["completed"]:
+    if leader["completed"] and not leader["queues_grow"]:
         half, nearly_all = duration(leader["p50_response"]), duration(leader["p99_response"])
         sentences.append(f"Half of the responses come within {half}, and 99% within {nearly_all}.")
-    if leader.get("mean_ttft", math.nan) >= 0:
+    if leader.get("mean_ttft", math.nan) >= 0 and not leader["queues_grow"]:
         mean, nearly_all = duration(leader["mean_ttft"]), duration(leader["p99_ttft"])
         sentences.append(f"The first token comes after {mean} on average, and within {nearly_all} for 99% of jobs.")
     if "autoscale" in comparison.settings["fleet"]:
-        sentences.append(f"A run uses {_spending(leader, comparison)}.")
+        sentences.append(f"The fleet uses {_spending(leader, comparison)}.")
     if "success_bound" in leader:
         sentences.append(
             f"Even knowing the future, no policy could meet over {percent(leader['success_bound'])} of the deadlines."
@@ -84,6 +86,8 @@ def comparison_answer(comparison: ComparisonData) -> list[str]:
     if leader["tied"]:
         alike = _names([row for row in rows if row["tied"]])
         sentences.append(f"No policy is clearly best: these data cannot tell {alike} apart.")
+    if not leader["queues_grow"] and (growing := [row for row in rows if row["queues_grow"]]):
+        sentences.append(f"The fleet cannot keep up under {_names(growing)}.")
     real = next((row for row in rows if row["real_balancer"]), leader)
     if real is not leader:  # it has the highest figure among those, but was not tested against them
         sentences.append(f"Under {real['policy']}, which a real balancer can run, {_outcome(real)}.")

@@ -56,12 +56,17 @@ def with_legend(figure: Figure, axes: Axes, columns: int = 3) -> Figure:
     return figure
 
 
+def _positive(values: Any) -> np.ndarray:
+    numbers = np.asarray(values, float)
+    return numbers[(numbers > 0) & np.isfinite(numbers)]
+
+
 def plain_ticks(axis: Axis, values: Any, most: int, unit: float = 1.0, suffix: str = "") -> bool:
     """Give an axis that has its data at most `most` plain labels, in multiples of `unit`.
 
     The axis becomes logarithmic if the positive `values` span more than a factor of ten. Returns whether it did.
     """
-    positive = np.asarray(values, float)[np.asarray(values, float) > 0]
+    positive = _positive(values)
     is_log = bool(positive.size and positive.max() > 10 * positive.min())
     if is_log:
         (axis.axes.set_yscale if isinstance(axis, YAxis) else axis.axes.set_xscale)("log")
@@ -78,7 +83,7 @@ def plain_ticks(axis: Axis, values: Any, most: int, unit: float = 1.0, suffix: s
 
 
 def time_axis(axis: Axis, label: str, seconds: Any, most: int = 6, *, may_be_log: bool = True) -> None:
-    positive = np.asarray(seconds, float)[np.asarray(seconds, float) > 0]
+    positive = _positive(seconds)
     name, unit = time_unit(float(np.median(positive)) if positive.size else 0)
     is_log = plain_ticks(axis, positive if may_be_log else [], most, unit)
     axis.set_label_text(label + ("\n" if isinstance(axis, YAxis) else " ") + f"({name}{', log scale' * is_log})")

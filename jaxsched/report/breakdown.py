@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsched.dispatch.analysis.load import fleet_seconds
+from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.outcome import COMPLETED, STATUS, Outcome
 from jaxsched.dispatch.metrics import Totals
 from jaxsched.dispatch.model.fleet import Fleet
@@ -16,24 +17,29 @@ from jaxsched.dispatch.workloads.trace import Trace
 
 PERIODS, FLEET_PERIODS = 60, 480  # the fleet gets shorter ones, so that an outage of minutes shows in a day
 MACHINE_SECONDS = {"paid_for": "paid", "in_service": "in_service", "busy": "busy"}
+RATES = {"job_rate": "jobs", "attempt_rate": "attempts"}
 
 
-def break_down(kind: str, streams: Sequence[Trace], totals: Totals, fleet: Fleet) -> pd.DataFrame:
-    """The table `by_type`, `over_time` or `fleet_over_time` of a run's first recorded stream, or `jobs` of them all."""
+def break_down(kind: str, streams: Sequence[Trace], totals: Totals, fleet: Fleet, config: RunConfig) -> pd.DataFrame:
+    """The table `by_type`, `over_time` or `fleet_over_time` of a run's first recorded stream, or `jobs` of them all.
+
+    `streams` has the recorded jobs. The tables over time show the warm-up, and the others leave it out.
+    """
+    first = 0 if kind.endswith("over_time") else -(-config.warm_up // config.record_every)
 
     def served(stream: int) -> Served:
-        own = jax.tree.map(lambda field: field[:, stream], (totals.outcomes, totals.details or {}))
-        arrival = own[1].get("arrival")  # in a closed loop, only the run can tell
-        return Served(
-            streams[stream] if arrival is None else replace(streams[stream], arrival=arrival.astype(float)), *own
-        )
+        outcome, details = jax.tree.map(lambda field: field[first:, stream], (totals.outcomes, totals.details or {}))
+        jobs = streams[stream].part(first, streams[stream].jobs)
+        if "arrival" in details:  # in a closed loop, only the run can tell
+            jobs = replace(jobs, arrival=(details["arrival"] - details["arrival"][0]).astype(float))
+        return Served(jobs, outcome, details, config.record_every)
 
     if kind == "by_type":
         return served(0).by_type()
     if kind == "over_time":
         return served(0).over_time(fleet)
     if kind == "fleet_over_time":
-        return served(0).fleet_over_time(totals.timeline)
+        return served(0).fleet_over_time(totals.timeline or {})
     records = {stream: served(stream).records() for stream in range(len(streams))}
     return pd.concat(records, names=["stream", None]).reset_index("stream")
 
@@ -44,6 +50,7 @@ class Served(NamedTuple):
     jobs: Trace
     outcome: Outcome
     details: dict[str, np.ndarray]  # the event engine's further records, by name
+    weight: int = 1  # how many jobs each stands for, where only a sample is recorded
 
     @property
     def completed(self) -> np.ndarray:
@@ -55,7 +62,7 @@ class Served(NamedTuple):
         return np.asarray(self.outcome.succeeded(deadline))
 
     def records(self) -> pd.DataFrame:
-        jobs, outcome, details = self
+        jobs, outcome, details, _ = self
         further = {"input_tokens": jobs.input_tokens, "output_tokens": jobs.output_tokens}
         further |= {name: details.get(name) for name in ("attempts", "ttft", "tpot")}
         return pd.DataFrame(
@@ -80,8 +87,8 @@ class Served(NamedTuple):
         order = np.argsort(group[completed].astype(np.uint16), kind="stable")
         successes = np.bincount(group[self.succeeded], minlength=count) if self.jobs.has_deadline else np.nan
         table: dict[str, Any] = {
-            "jobs": jobs,
-            "lost": jobs - done,
+            "jobs": self.weight * jobs,
+            "lost": self.weight * (jobs - done),
             "success_rate": successes / np.where(jobs > 0, jobs, np.nan),
         }
         for name, times in ("response", self.outcome.response), ("ttft", self.details.get("ttft")):
@@ -112,23 +119,21 @@ class Served(NamedTuple):
         period = np.clip(np.searchsorted(edges, arrival, side="right") - 1, 0, count - 1).astype(np.int32)
         table = self._grouped(period, count)
         table.insert(0, "start", edges[:-1])
-        table["load"] = np.bincount(period, fleet_seconds(self.jobs, fleet), count) / edges[1]
+        table["load"] = self.weight * np.bincount(period, fleet_seconds(self.jobs, fleet), count) / edges[1]
 
         def mean_jobs(stay: Any) -> np.ndarray:
-            return np.maximum(np.diff(_time_since(arrival, edges) - _time_since(arrival + stay, edges)), 0) / edges[1]
+            job_seconds = np.diff(_time_since(arrival, edges) - _time_since(arrival + stay, edges))
+            return self.weight * np.maximum(job_seconds, 0) / edges[1]
 
         return table.assign(
             backlog=mean_jobs(self.outcome.wait), end=edges[1:], unfinished=mean_jobs(self.outcome.response)
         )
 
-    def fleet_over_time(self, timeline: dict[str, np.ndarray] | None) -> pd.DataFrame:
-        """The mean number of machines paid for, in service and busy. It is taken as constant between two samples."""
+    def fleet_over_time(self, timeline: dict[str, np.ndarray]) -> pd.DataFrame:
+        """The mean number of machines paid for, in service and busy, and the jobs and attempts in a second."""
         edges = self._edges(FLEET_PERIODS)
         table = {"start": edges[:-1], "end": edges[1:]}
-        if timeline is None:  # an llm fleet's
-            seconds = (self.details[f"{name}_seconds"] for name in ("paid", "service", "busy"))
-            timeline = dict(zip(MACHINE_SECONDS.values(), seconds, strict=True), moment=self.jobs.arrival)
-        for name, so_far in MACHINE_SECONDS.items():
+        for name, so_far in (MACHINE_SECONDS | RATES).items():
             table[name] = np.diff(np.interp(edges, timeline["moment"], timeline[so_far])) / edges[1]
         return pd.DataFrame(table)
 

@@ -17,20 +17,30 @@ MOST_MARKED = 50  # outages
 
 
 def machines(comparison: ComparisonData, policy: str) -> Figure:
-    """The machines paid for, in service and busy in the first stream, with a mark at each scheduled outage."""
+    """The machines paid for, in service and busy in the first stream, with a mark at each scheduled outage.
+
+    Where clients retry, a second panel has the attempts beside the new jobs, so that a storm of retries shows.
+    """
     table, settings = comparison.table("fleet_over_time"), comparison.settings
     table = table[table["policy"] == policy].groupby("start").mean(numeric_only=True)
     clock = Clock(settings["workload"], table["end"].max())
-    figure, (axes,) = new_figure(1, 1, 3.2)
+    has_retries = comparison[policy]["retries"] > 0
+    figure, (axes, *below) = new_figure(1 + has_retries, 1, 3.2 + 2 * has_retries, sharex=True)
+    edges = clock.place([0, *table["end"]])
     for name, (label, colour) in LAYERS.items():
-        axes.stairs(table[name], clock.place([0, *table["end"]]), fill=True, color=colour, label=label, linewidth=0)
+        axes.stairs(table[name], edges, fill=True, color=colour, label=label, linewidth=0)
     for outage in settings["fleet"].get("outages", ())[:MOST_MARKED]:
         if outage["start"] < clock.end:
             start = float(clock.place(outage["start"]))
             axes.axvline(start, color="black", linestyle=":", linewidth=1.2, label="An outage begins")
     axes.set(ylim=(0, 1.08 * table["paid_for"].max() or 1), ylabel="Machines")
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    clock.label(axes)
+    for rates in below:
+        rates.stairs(table["attempt_rate"], edges, fill=True, color=COLOURS[1], label="Attempts, with retries")
+        rates.stairs(table["job_rate"], edges, fill=True, color=GREY, label="New jobs")
+        rates.set_ylabel("Arriving in a second")
+        rates.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
+    clock.label([axes, *below][-1])
     return with_legend(figure, axes, columns=4)
 
 

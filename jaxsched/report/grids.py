@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxsched.errors import printable
 from jaxsched.report.results import Row
-from jaxsched.report.summary import RESOURCES, TOKEN_RATES
+from jaxsched.report.summary import QUEUED_TIMES, RESOURCES, TOKEN_RATES
 from jaxsched.report.words import decimals, time_unit
 
 HEADINGS = {  # in a terminal, and on a page
@@ -28,6 +28,7 @@ HEADINGS = {  # in a terminal, and on a page
     "cost": ("cost", "Cost"),
     "energy_kwh": ("energy (kWh)", "Energy (kWh)"),
 }
+CANNOT_KEEP_UP = "cannot keep up"
 SHARES = ("success_rate", "utilization", "cache_hit_rate")
 
 
@@ -81,7 +82,11 @@ def figure(
 
 def typical_time(rows: Sequence[Row], name: str, for_page: bool) -> float | None:
     """The `unit_of` for a column of these rows."""
-    return statistics.median([row[name] for row in rows if (row.get(name) or 0) > 0] or [0]) if for_page else None
+    return (
+        statistics.median([row[name] for row in rows if 0 < (row.get(name) or 0) < math.inf] or [0])
+        if for_page
+        else None
+    )
 
 
 def text_column(heading: str, rows: Sequence[Row], key: str) -> Column:
@@ -95,12 +100,22 @@ def figure_columns(rows: Sequence[Row], names: Sequence[str], for_page: bool) ->
     """
     names = [name for name in names if name != "utilization" or "mean_ttft" not in rows[0]]
 
+    def cell(name: str, row: Row, typical: float | None) -> str:
+        """A time that grows with the run gets no interval, which would speak only for a run of this length."""
+        half = math.nan if row.get("queues_grow") and name in QUEUED_TIMES else row.get(f"{name}_ci", math.nan)
+        return figure(name, row.get(name), half, unit_of=typical)
+
     def column(name: str) -> Column:
         typical = typical_time(rows, name, for_page)
-        cells = [figure(name, row.get(name), row.get(f"{name}_ci", math.nan), unit_of=typical) for row in rows]
-        return Column(HEADINGS[name][for_page], cells)
+        return Column(HEADINGS[name][for_page], [cell(name, row, typical) for row in rows])
 
     return [column(name) for name in names if name != "success_rate" or any(math.isfinite(row[name]) for row in rows)]
+
+
+def growth_columns(rows: Sequence[Row]) -> list[Column]:
+    """A column that marks the rows whose queues grow, if there are any."""
+    cells = [CANNOT_KEEP_UP * bool(row["queues_grow"]) for row in rows]
+    return [Column("overload", cells, is_text=True)] * any(cells)
 
 
 def resource_names(fleet: Mapping[str, Any]) -> list[str]:

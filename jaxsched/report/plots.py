@@ -24,7 +24,7 @@ from jaxsched.report.axes import (
     time_axis,
     with_legend,
 )
-from jaxsched.report.grids import HEADINGS
+from jaxsched.report.grids import CANNOT_KEEP_UP, HEADINGS
 from jaxsched.report.results import ComparisonData, Row, SweepData
 from jaxsched.report.sizing_tables import slo_heading
 from jaxsched.report.summary import RESOURCES, best_first
@@ -37,7 +37,7 @@ MOST_FACETS = 12
 
 def _error_bar(row: Row, name: str) -> tuple[float, float]:
     """How far a figure's interval reaches down and up, without leaving the values that the figure can take."""
-    value, half = np.nan_to_num([row[name], row[f"{name}_ci"]])
+    value, half = np.nan_to_num([row[name], row[f"{name}_ci"]], posinf=0)
     return min(half, value), max(min(half, 1 - value), 0) if name == "success_rate" else half
 
 
@@ -59,7 +59,7 @@ def summary(comparison: ComparisonData, featured: Sequence[str]) -> Figure:
     names = ["success_rate" if np.isfinite(rows[0]["success_rate"]) else "mean_response", "p99_response"]
     if "p99_ttft" in rows[0]:
         names[1] = "p99_ttft"
-    labels = [safe_label(row["policy"]) for row in rows]
+    labels = [safe_label(row["policy"] + f" ({CANNOT_KEEP_UP})" * row["queues_grow"]) for row in rows]
     lines = 1 + max(label.count("\n") for label in labels)
     figure, axes = new_figure(1, 2, 1.0 + (0.08 + 0.16 * lines) * len(rows), sharey=True)
     for name, one in zip(names, axes, strict=True):

@@ -52,6 +52,8 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) ->
             return True  # with one seed each, nothing tells the better method from the luckier seed
         if not (row["completed"] or leader["completed"]):
             return True
+        if row["mean_response"] == leader["mean_response"] == np.inf:
+            return True  # neither keeps up
         gap, half = difference(merit(row), row)
         if gap == 0 and not half > 0:
             gap, half = difference("mean_response", row)
@@ -64,3 +66,10 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) ->
         row |= {"best": row is leader, "tied": bool(tied) if row is leader else row["policy"] in tied}
         for name in ("success_rate", "mean_response"):
             row[f"{name}_diff"], row[f"{name}_diff_ci"] = difference(name, row)
+
+
+def ranked_without_deadline(rows: Sequence[Row], samples: Mapping[str, Figures]) -> list[Row]:
+    """Copies of the ranked rows of a generated workload, as they would be if its jobs had no deadline."""
+    copies = [row | {"success_rate": np.nan} for row in rows]
+    rank(copies, samples, resampled=False)
+    return copies

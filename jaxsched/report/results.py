@@ -122,6 +122,8 @@ class SizingData(_ByPolicy):
 
 @dataclass(frozen=True, repr=False)
 class SweepData(Result):
+    _rows_without_deadline: list[Row]  # for the page, if the deadline is only the default
+
     def table(self) -> "pd.DataFrame":
         """The rows as one tidy table."""
         import pandas as pd

@@ -7,6 +7,7 @@ from jaxsched.dispatch.model.slo import Slo
 from jaxsched.errors import printable
 from jaxsched.report.answers import lost_share, sizing_answer
 from jaxsched.report.grids import (
+    CANNOT_KEEP_UP,
     HEADINGS,
     Column,
     Grid,
@@ -46,6 +47,8 @@ def _slo_columns(rows: Sequence[Row], slo: Slo, for_page: bool, by_target: bool)
         return figure(name, found, unit_of=slo.limit if for_page else None)
 
     def value_if_cheaper(row: Row) -> str:
+        if row[key] and row[key]["queues_grow"]:
+            return CANNOT_KEEP_UP
         lost = lost_share(row[key]) if row[key] else 0
         return value(row[key]) + (f" ({percent(lost)} lost)" if lost else "")
 

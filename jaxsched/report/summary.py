@@ -17,6 +17,7 @@ RESOURCES = ("machine_hours", "cost", "energy_kwh")  # the last only where the f
 TOKEN_METRICS = ("mean_ttft", "p99_ttft", "mean_tpot", "p99_tpot")  # only on an llm fleet
 TOKEN_RATES = ("output_tokens_per_second", "cost_per_million_tokens")  # likewise; both are of output tokens
 CACHE_FIGURES = ("cache_hit_rate", "preemptions", "too_large")  # likewise
+QUEUED_TIMES = ("mean_response", *QUANTILES, "mean_ttft", "p99_ttft")  # those that grow with a queue
 COUNTS = ("completed", *CAUSES, "retries")
 HOUR, KILOWATT_HOUR = 3600.0, 3.6e6  # in seconds and joules
 
@@ -33,8 +34,8 @@ def _histogram(totals: Totals, measure: str) -> np.ndarray:
 
 
 def time_quantile(totals: Totals, share: float, measure: str = "response") -> float:
-    """A quantile of the `response`, `wait`, `ttft` or `tpot` of completed jobs; exact for one recorded stream."""
-    if not totals.outcomes or len(totals.sums["work"]) > 1:
+    """A quantile of the `response`, `wait`, `ttft` or `tpot` of completed jobs; exact if all are recorded."""
+    if not totals.outcomes or totals.sums["jobs"].tolist() != [len(totals.outcomes.wait)]:
         return float(quantile(_histogram(totals, measure).sum(axis=0), share))
     if totals.details and measure in totals.details:
         times = totals.details[measure][np.isfinite(totals.details[measure])]
@@ -56,9 +57,9 @@ def _mean_of_defined(sample: np.ndarray) -> float:
 
 def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
     sums, quantiles = totals.sums, {name: (share, "response") for name, share in QUANTILES.items()}
-    completed = source.jobs - np.sum([sums[cause] for cause in CAUSES], axis=0)
+    completed = sums["jobs"] - np.sum([sums[cause] for cause in CAUSES], axis=0)
     samples = {
-        "success_rate": sums["successes"] / source.jobs if source.has_deadline else np.full(len(completed), np.nan),
+        "success_rate": sums["successes"] / sums["jobs"] if source.has_deadline else np.full(len(completed), np.nan),
         "mean_response": _mean(sums["wait"] + sums["work"], completed),
         "utilization": sums["busy"] / np.where(sums["slot_seconds"] > 0, sums["slot_seconds"], np.inf),
         "completed": completed,
@@ -89,25 +90,6 @@ def mean_figures(seeds: Sequence[Figures]) -> Figures:
         {name: float(np.mean([seed.values[name] for seed in seeds])) for name in seeds[0].values},
         {name: np.mean([seed.samples[name] for seed in seeds], axis=0) for name in seeds[0].samples},
     )
-
-
-def queues_grow(totals: Totals, jobs: int, overloaded: bool) -> bool:
-    """Whether waits rose as in an overloaded queue, where the second half's are three times the first's.
-
-    Unless the fleet is known to be `overloaded`, the waits must also be long and end in a large backlog, or one burst
-    in a long trace would count. On a shared machine nothing waits and early jobs linger with the late ones, so there
-    the signs are stretched executions and a backlog at the end.
-    """
-    wait, early, work, drain, duration = (
-        totals.sums[n].mean() for n in ("wait", "early_response", "work", "drain", "duration")
-    )
-    early -= work / 2
-    busy = totals.sums["busy"].mean()
-    if work - busy > (1 if overloaded else 5) * busy and drain > max(0.01 * duration, work / jobs / 2) and jobs >= 100:
-        return True
-    if overloaded:
-        return bool(wait - early > early and wait > work)
-    return bool(wait - early > 2 * early and drain > 0.01 * duration and wait > 5 * work and jobs >= 100)
 
 
 def merit(row: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from jaxsched.report.grids import (
     Grid,
     figure,
     figure_columns,
+    growth_columns,
     knowledge_column,
     resource_names,
     text_column,
@@ -60,6 +61,7 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
     )
     title = f"Every policy on {machines}" if for_page else f"{streams} of {jobs} on {machines}"
     if not for_page:
+        title += f" after a warm-up of {leader['warm_up']:,}" * bool(leader["warm_up"])
         if math.isfinite(load := leader["offered_load"]):
             cached = any(row.get("cache_hit_rate", 0) > 0 for row in rows)
             title += f", offered load {load:.0%}" + " without prefix caching" * cached
@@ -67,6 +69,7 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
             title += "; 95% intervals" + (f" over {settings['resamples']} resamples" if settings["resamples"] else "")
     main, losses = [policies, *figure_columns(rows, METRICS, for_page)], _loss_columns(rows, fleet)
     main[2:2] = _bound(rows, for_page)
+    main[1:1] = growth_columns(rows)
     grids = [Grid(title, main)]
     if "mean_ttft" in leader:
         priced = "cost" in resource_names(fleet)
@@ -77,9 +80,8 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
         ]
         grids.append(Grid("How fast tokens come", [policies, *figure_columns(rows, names, for_page)]))
     if "autoscale" in fleet or "energy_kwh" in leader or len(losses) > 2:
-        title = f"{'Lost jobs and use' if losses else 'Use'} of machines" + ", in an average run" * (
-            leader["streams"] > 1
-        )
+        title = f"{'Lost jobs and use' if losses else 'Use'} of machines"
+        title += "" if settings["workload"].get("long_run") or leader["streams"] == 1 else ", in an average run"
         grids.append(Grid(title, [policies, *losses, *figure_columns(rows, resource_names(fleet), for_page)]))
     else:
         main += losses
@@ -103,12 +105,11 @@ def comparison_grids(comparison: ComparisonData, *, for_page: bool = False) -> l
 
     names = [name for name in ("success_rate", "mean_response") if math.isfinite(leader[name])]
     columns = [policies, *(Column(HEADINGS[n][for_page], [difference(n, row) for row in rows]) for n in names)]
-    is_tested = all(math.isfinite(row["mean_response_diff_ci"]) for row in rows[1:])
     if leader["tied"]:
         standing = "which leads but is not clearly best"
         columns.append(Column("too close to call", ["yes" if row["tied"] else "" for row in rows], is_text=True))
     else:
-        standing = "the best" if is_tested else "which leads in this one run"
+        standing = "the best" if has_intervals(rows) else "which leads in this one run"
     differences = f"Differences from {leader['policy']}, {standing}, on the same jobs"
     return [*grids, Grid(differences, [*columns, knowledge_column(rows, for_page)])]
 
@@ -156,7 +157,8 @@ def _varied_cell(sweep: SweepData, name: str, value: Any) -> str:
 def sweep_grid(sweep: SweepData, *, for_page: bool = False) -> Grid:
     rows = sweep.rows
     columns = [Column(name, [_varied_cell(sweep, name, row[name]) for row in rows]) for name in sweep.axes]
-    columns += [text_column("policy", rows, "policy"), *figure_columns(rows, sweep_figures(sweep), for_page)]
+    columns += [text_column("policy", rows, "policy"), *growth_columns(rows)]
+    columns += figure_columns(rows, sweep_figures(sweep), for_page)
     columns += _bound(rows, for_page)
     if any(map(lost_share, rows)):
         columns.append(Column("jobs lost", [percent(lost_share(row)) for row in rows]))

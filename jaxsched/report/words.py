@@ -124,16 +124,14 @@ def workload_words(settings: Mapping[str, Any]) -> str:
             size = f"having {workload['input_tokens']:,g} input and {workload['output_tokens']:,g} output tokens"
         else:
             size = f"taking {duration(workload['mean_length'])}"
-        clients = workload.get("concurrency")
-        pace = (
-            f"sent in turn by {counted(clients, 'client')}"
-            if clients
-            else f"arriving at {workload['rate']:,.6g} a second"
-        )
-        text = (
-            f"{counted(settings['streams'], 'simulated run')} of {counted(workload['jobs'], 'generated job')}, "
-            f"{pace} and {size} on average."
-        )
+        if clients := workload.get("concurrency"):
+            pace = f"sent in turn by {counted(clients, 'client')}"
+        else:
+            pace = f"arriving at {workload['rate']:,.6g} a second"
+        text = "The long run of generated jobs"
+        if not workload["long_run"]:
+            text = f"{counted(settings['streams'], 'simulated run')} of {counted(workload['jobs'], 'generated job')}"
+        text += f", {pace} and {size} on average."
     return text + (f" The deadline is {duration(workload['deadline'])}." if workload.get("deadline") else "")
 
 

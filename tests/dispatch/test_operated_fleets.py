@@ -113,7 +113,7 @@ def test_a_sweep_varies_the_keys_of_a_fleet_file(cli, tmp_path):
         assert row["autoscale.target"] == target
         assert (row["cost"], row["p99_response"]) == pytest.approx((expected["cost"], expected["p99_response"]))
     assert "choose from autoscale.target, " in cli("sweep", "--vary=autoscale.goal=1").refusal
-    assert "target, a utilization" in cli("sweep", "--vary=autoscale.target=0.5,60").refusal
+    assert "target is a utilization" in cli("sweep", "--vary=autoscale.target=0.5,60").refusal
 
 
 def test_the_times_of_tokens_are_those_of_the_records_and_a_request_that_cannot_fit_is_told():
@@ -165,11 +165,15 @@ def test_what_does_not_apply_is_refused(call, message):
         call()
 
 
-def test_settings_that_cannot_matter_get_a_warning():
+def test_settings_that_cannot_matter_get_a_warning_and_size_refuses_an_outage_that_it_cannot_test():
+    rules = replace(scaled().autoscale, initial=None)
+    short, fleet = daily().window(0, 300), replace(scaled(), priority={"gold": 1}, autoscale=rules)
     with pytest.warns(js.InputWarning) as caught:
-        js.size("p99=1", POLICY, daily().window(0, 300), replace(scaled(), priority={"gold": 1}))
+        js.compare(POLICY, short, fleet)
     text = " ".join(str(one.message) for one in caught)
     assert "before the start of 1 outage" in text and "'gold'" in text and "can take 95 s to react" in text
+    with pytest.raises(js.InputError, match="the outage at start = 1800 would not be tested"):
+        js.size("p99=1", POLICY, short, fleet)
 
 
 def test_defaults_that_do_not_suit_a_language_model_get_a_warning():
@@ -192,10 +196,11 @@ def test_a_run_that_ends_before_the_replicas_fill_gets_a_warning():
 
 
 @pytest.mark.slow
-def test_size_says_when_its_replicas_pass_only_because_the_requests_end():
-    workload = js.Workload(rate=20, jobs=300, deadline=None, input_tokens=500, output_tokens=2, tokens_cv=0)
-    with pytest.warns(js.InputWarning, match="1 replica cannot keep up"):
-        assert js.size("ttft.p99=25", POLICY, workload, replicas(), streams=1).rows[0]["machines"] == 1
+def test_size_names_no_replica_that_passes_only_because_the_requests_end():
+    """A replica takes over 0.1 s for each of 20 prompts a second."""
+    workload = js.Workload(rate=20, jobs=300, input_tokens=500, output_tokens=2, tokens_cv=0)
+    assert js.compare(POLICY, workload, replicas(), streams=1).rows[0]["p99_ttft"] < 25
+    assert js.size("ttft.p99=25", POLICY, workload, replicas(), streams=1).rows[0]["machines"] == 3
 
 
 def test_requests_too_large_to_serve_make_no_queue_grow():

@@ -20,16 +20,20 @@ FOUR_AT_ONCE = js.Trace.of(np.zeros(4), np.ones(4))
 
 
 def holds(slos, policy, workload, fleet, streams=1):
-    jobs = js.compare(policy, workload, fleet, streams=streams, records=True).table("jobs")
-    done = jobs[jobs["status"] == "completed"]
+    result = js.compare(policy, workload, fleet, streams=streams, records=True)
+    every = result.table("jobs")
 
-    def one(name, limit):
+    def one(jobs, name, limit):
         if name == "success":
             return jobs["success"].mean() >= limit
+        done = jobs[jobs["status"] == "completed"]
         column, share = "wait" if name.startswith("wait") else "response", float(name.rpartition("p")[2]) / 100
         return len(done) / len(jobs) >= share and (done[column] <= limit * (1 + 1e-6)).mean() >= share
 
-    return all(one(name, float(limit)) for name, limit in (slo.split("=") for slo in slos))
+    parts = [every, *(every[every["arrival"].between(outage.start, outage.end, "left")] for outage in fleet.outages)]
+    limits = [slo.split("=") for slo in slos]
+    is_met = all(one(jobs, name, float(limit)) for jobs in parts if len(jobs) for name, limit in limits)
+    return is_met and not result.rows[0]["queues_grow"]
 
 
 def scan(slos, policy, workload, like, streams=1):

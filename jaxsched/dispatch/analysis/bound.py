@@ -163,7 +163,9 @@ def _relaxed(jobs: _Jobs) -> int:
     return min(together, apart)
 
 
-def success_bound(source: Workload | Trace, fleet: Fleet, streams: int = 64, seed: int = 0) -> SuccessBound:
+def success_bound(
+    source: Workload | Trace, fleet: Fleet, streams: int = 64, seed: int = 0, warm_up: int = 0
+) -> SuccessBound:
     """A ceiling on the success rate of every policy, for each of the streams that `compare` runs with this seed.
 
     The streams of a trace are all alike, so a trace gives one share. Raises `InputError` if the jobs have no deadline,
@@ -180,7 +182,8 @@ def success_bound(source: Workload | Trace, fleet: Fleet, streams: int = 64, see
     if streams * source.jobs > MAX_JOBS:
         fewer = "take a part of the log with --window" if isinstance(source, Trace) else "lower --streams or --jobs"
         raise InputError(f"--bound takes at most {MAX_JOBS:,} jobs in all, not {streams * source.jobs:,}; {fewer}")
-    gap, length, job_type, deadline = _drawn(source, streams, seed)
+    gap, length, job_type, deadline = (column[:, warm_up:] for column in _drawn(source, streams, seed))
+    counted = source.jobs - warm_up  # without the jobs of a warm-up, the others can only fare better
     limited = np.isfinite(deadline)
     limit = np.where(limited, deadline, 0).astype(float) * MARGIN
     gap = np.minimum(gap, limit.max())  # a longer pause changes nothing, and would cost digits
@@ -191,7 +194,7 @@ def success_bound(source: Workload | Trace, fleet: Fleet, streams: int = 64, see
     execution = length.ravel() * pace[:, job_type.ravel()]
     patience = 0 if fleet.queue_limit == 0 else np.inf if fleet.timeout is None else fleet.timeout
     slack = np.minimum(limit.ravel() - execution, patience + (MARGIN - 1) * limit.ravel())
-    stream = np.repeat(np.arange(streams), source.jobs)
+    stream = np.repeat(np.arange(streams), counted)
     jobs = _Jobs(stream, arrival, np.where(slack >= 0, arrival + slack, -np.inf), execution, slots, speed)
 
     # A job without a deadline, or with no length and no time, is counted as a success and takes no machine.
@@ -201,8 +204,8 @@ def success_bound(source: Workload | Trace, fleet: Fleet, streams: int = 64, see
     if found is None:
         edges = np.searchsorted(jobs.stream, np.arange(streams + 1))
         most = np.array([_relaxed(jobs.take(slice(*ends))) for ends in pairwise(edges)])
-        return SuccessBound((most + given.sum(axis=1)) / source.jobs, None)
-    reached, shares = found[0] / source.jobs, (found[1] + given.sum(axis=1)) / source.jobs
+        return SuccessBound((most + given.sum(axis=1)) / counted, None)
+    reached, shares = found[0] / counted, (found[1] + given.sum(axis=1)) / counted
     excess = float(np.mean(shares - reached))
     # A policy cannot choose a job's slot, and the schedules here know no queue limit but 0.
     modelled = fleet.most_slots == 1 and not fleet.queue_limit and len(fleet.groups) <= MAX_KINDS

@@ -70,6 +70,71 @@ def offered_load(source: Workload | Trace, fleet: Fleet) -> float:
     return load * (1 - 1 / source.jobs) if isinstance(source, Trace) and math.isfinite(load) else load
 
 
+def _shares_up(fleet: Fleet) -> np.ndarray:
+    """[machines] The share of the long run for which each machine can serve."""
+    counts = [group.count for group in fleet.groups]
+    up = np.repeat([g.mtbf / (g.mtbf + g.mttr) if g.mtbf and g.mttr else 1.0 for g in fleet.groups], counts)
+    if (rules := fleet.autoscale) and not rules.target:
+        moments = np.array([moment for moment, _ in rules.schedule])
+        weights = np.diff([*moments, rules.repeat]) if rules.repeat else moments == moments[-1]
+        is_wanted = np.arange(fleet.machines)[:, None] < rules.least_machines()
+        return up * np.average(is_wanted, axis=1, weights=weights)
+    up[[one.machine for one in fleet.downtimes() if one.end == math.inf]] = 0
+    return up
+
+
+def least_load(workload: Workload, fleet: Fleet) -> float:
+    """The offered load in the long run: on the machines that are up and wanted, and with every prefix cached."""
+    if workload.prefixes and workload.input_tokens:
+        own = workload.input_tokens - workload.prefix_tokens
+        workload = replace(workload, input_tokens=own, prefixes=0, prefix_tokens=0)
+    if not fleet.has_outages and not fleet.autoscale:
+        return offered_load(workload, fleet)
+    parts = np.split(_shares_up(fleet), np.cumsum([group.count for group in fleet.groups])[:-1])
+    slowed = [
+        replace(group, speed=max(group.speed * up.sum() / max(group.count, 1), 1e-6))
+        for group, up in zip(fleet.groups, parts, strict=True)
+    ]
+    return offered_load(workload, replace(fleet, groups=slowed))
+
+
+def is_overloaded(workload: Workload, fleet: Fleet, *, at_peak: bool = False) -> bool:
+    """Whether no policy can keep up: on average, or else at the peak of the workload's cycle."""
+    return (
+        not workload.concurrency and least_load(workload, fleet) * (1 + workload.cycle_amplitude * at_peak) >= 1 - 1e-9
+    )
+
+
+def usual_seconds(workload: Workload, fleet: Fleet) -> float:
+    """About how long a job takes once it has started, on the slowest kind of machine when that is busy."""
+    groups = [group for group in fleet.groups if group.count]
+    if workload.has_tokens:  # by Little's law, for one full replica
+        replicas = (Fleet([replace(group, count=1, role="both")]) for group in groups)
+        return max(offered_load(workload, one) * _batch(workload, one.groups[0]) for one in replicas) / workload.rate
+    slowest = min(group.speed for group in groups)
+    return workload.mean_length * float(slowdowns(fleet, workload.types).min(axis=1).max()) / slowest
+
+
+def _batch(workload: Workload, group: Group) -> float:
+    """About how many of these requests a full replica holds."""
+    tokens = (workload.input_tokens or 0) + (workload.output_tokens or 0)
+    return max(min(working_slots(group), group.server.kv_tokens / tokens), 1)
+
+
+def at_a_rate(workload: Workload, fleet: Fleet) -> Workload:
+    """The workload itself or, for a closed loop, jobs that arrive at about the rate at which its clients send them."""
+    if not workload.concurrency:
+        return workload
+    opened = replace(workload, concurrency=None)
+    most = opened.rate / offered_load(opened, fleet)
+    return replace(opened, rate=min(workload.concurrency / usual_seconds(opened, fleet), most))
+
+
+def arrival_span(source: Workload | Trace, fleet: Fleet) -> float:
+    """The seconds for which jobs arrive."""
+    return float(source.arrival[-1]) if isinstance(source, Trace) else source.jobs / at_a_rate(source, fleet).rate
+
+
 def check_suited(source: Workload | Trace, fleet: Fleet) -> None:
     """Refuse tokens on machines that need lengths, and lengths on machines that need tokens."""
     if source.has_tokens and not fleet.is_llm:
@@ -98,7 +163,7 @@ def sized_for(source: Trace, like: Fleet) -> tuple[Trace, Fleet]:
 
 
 def with_defaults(source: Workload | Trace | None, fleet: Fleet | None) -> tuple[Workload | Trace, Fleet]:
-    """The paper's workload and fleet where none is given; for a trace, identical machines at about 70% load."""
+    """The paper's workload and fleet where none is given; for a trace, its own or machines at about 70% load."""
     if isinstance(source, Trace) and fleet is None:
-        return sized_for(source, Fleet.of(1))
+        return (source, source.served_by) if source.served_by else sized_for(source, Fleet.of(1))
     return source or Workload(), fleet or Fleet.of(io=5, compute=5)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsched.dispatch.analysis.llm_load import time_alone
 from jaxsched.dispatch.analysis.load import can_lose_jobs, capacity
+from jaxsched.dispatch.analysis.run_length import at_mean_rate
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.machines import per_machine, slowdowns
 from jaxsched.dispatch.model.fleet import Fleet
@@ -20,6 +21,7 @@ from jaxsched.dispatch.workloads.trace import Trace
 
 STREAMS_AT_ONCE = 1024
 CAPS = (1.25, 4.0, 32.0)  # in mean lengths; any cap gives a valid bound
+SAMPLING = 0.97  # of the work in a sample: no long run has less
 MARGIN = 1 + 1e-4  # far more than the simulator's rounding
 
 
@@ -71,13 +73,20 @@ def _llm_bound(source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfi
     return Bound(1, short / max(jobs if slo.measure == "success" else measured, 1), hopeless, fitting / jobs)
 
 
-def size_bound(source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfig, most: int) -> Bound:
+def size_bound(
+    source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfig, most: int, is_long: bool = False
+) -> Bound:
     """What holds for `slo` on every fleet in the proportions of `like`, of up to `most` machines.
 
     The jobs that are in time must all run between the first arrival and the last one's time limit, which takes
     capacity. Which jobs those are is open. But if each job's work is counted only up to a cap, every job that is
     allowed to miss saves at most that cap. Sharing, outages, retries and autoscaling add no capacity.
+
+    If the run `is_long`, these jobs are only a sample of it. The end of the arrivals then adds no time, and the same
+    must hold for every stretch around the peak of a cycle.
     """
+    cyclic = source if isinstance(source, Workload) and source.cycle_amplitude and is_long else None
+    source = at_mean_rate(cyclic) if cyclic else source
     if like.is_llm:
         return _llm_bound(source, like, slo, config)
     if slo.measure == "wait" and any(group.discipline == "shared" for group in like.groups):
@@ -97,14 +106,24 @@ def size_bound(source: Workload | Trace, like: Fleet, slo: Slo, config: RunConfi
     # A quantile is of the completed jobs, so where jobs can be lost it may hold for a share of that share.
     loses = slo.measure != "success" and can_lose_jobs(like)
     jobs, share = streams * source.jobs, (slo.share - SLACK) ** (2 if loses else 1)
+    span = jobs / source.rate if is_long and isinstance(source, Workload) else span
     needed = work - caps * (1 - share) * jobs
+
+    peak_needs = 0.0
+    if cyclic:
+        parts = np.linspace(0.02, 1, 50)[:, None]  # of the cycle, with its peak in the middle
+        arriving = parts + cyclic.cycle_amplitude * np.sin(np.pi * parts) / np.pi  # as a share of its jobs
+        seconds = parts + longest_limit / cyclic.cycle_seconds
+        peak_needs = SAMPLING * np.max((arriving * work - caps * (1 - share) * jobs) / seconds) / span
 
     def has_capacity(machines: int) -> bool:
         fleet = like.resized(machines)
+        if is_long:
+            return capacity(fleet) >= max(SAMPLING * needed.max() / span, peak_needs * (slo.measure != "wait"))
         available = capacity(fleet) * (span + streams * longest_limit)
         # A job that only has to start in time may end after the limit: at most one on each slot.
         overhang = streams * per_machine(fleet, "slots").sum() * caps if slo.measure == "wait" else 0
         return bool((needed <= MARGIN * (available + overhang)).all())
 
-    fewest = 1 + bisect_left(range(1, most + 1), True, key=has_capacity)
+    fewest = 1 if source.concurrency else 1 + bisect_left(range(1, most + 1), True, key=has_capacity)
     return Bound(fewest, short / jobs, slo.measure != "wait" and short < share * jobs)

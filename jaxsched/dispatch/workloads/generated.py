@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -291,13 +292,18 @@ class Workload:
             self, rate=self.rate * load, cycle_seconds=self.cycle_seconds / load if self.cycle_amplitude else DAY
         )
 
-    def trace(self, seed: int = 0, stream: int = 0) -> Trace:
-        """The jobs of the `stream`, counted from 0, that `compare` runs with this `seed`."""
-        check_number("the number of jobs in a trace", self.jobs, 1, MAX_TRACE_JOBS, whole=True)
-        streams = np.array([stream], np.int32)
-        chunks = [self.draw(seed, streams, start, STEPS) for start in range(0, self.jobs, STEPS)]
-        job = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.jobs, 0], *chunks)
-        trace = Trace.of(job.gap.cumsum(dtype=np.float64), job.length, job.type, self.deadline, types=self.types)
+    def trace(self, seed: int = 0, stream: int = 0, *, every: int = 1) -> Trace:
+        """The jobs of the `stream`, counted from 0, that `compare` runs with this `seed`; or only `every` so many."""
+        check_number("the number of jobs in a trace", -(-self.jobs // every), 1, MAX_TRACE_JOBS, whole=True)
+        steps, clock, chunks = STEPS * (1 if self.jobs <= 64 * STEPS else 64), 0.0, []
+        for start in range(0, self.jobs, steps):
+            job = jax.device_get(self.draw(seed, np.array([stream], np.int32), start, steps))
+            arrival = clock + job.gap.cumsum(axis=0, dtype=np.float64)
+            kept = itemgetter((slice(-start % every, self.jobs - start, every), 0))
+            clock = arrival[-1, 0]
+            chunks.append(jax.tree.map(np.copy, jax.tree.map(kept, (arrival, job))))
+        arrival, job = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+        trace = Trace.of(arrival, job.length, job.type, self.deadline, types=self.types)
         sharing = self.sharing
         prefixes = sharing and Prefixes(job.prefix, sharing)
         return replace(trace, input_tokens=job.input_tokens, output_tokens=job.output_tokens, prefixes=prefixes)

@@ -1,0 +1,159 @@
+"""Running a generated workload until its queues have settled, or have shown that they never will."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxsched.dispatch.analysis.growth import has_settled, mean_response, queues_grow
+from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded
+from jaxsched.dispatch.analysis.run_length import (
+    Length,
+    first_length,
+    is_open,
+    is_papers_setting,
+    is_steady,
+    with_settled_start,
+)
+from jaxsched.dispatch.config import RunConfig
+from jaxsched.dispatch.machines import per_machine
+from jaxsched.dispatch.metrics import Totals
+from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.workloads.generated import Workload
+from jaxsched.dispatch.workloads.trace import Trace
+from jaxsched.report.summary import HOUR, QUEUED_TIMES, Figures, figures
+
+USUAL_WORK = 2**26  # streams x jobs x machines: where the streams are ours to choose, longer runs get fewer
+TOKEN_COST = 16  # a request to a language model counts as this many jobs
+OUTAGE_WORK = 4 * USUAL_WORK  # few random outages fit in a stream, so they need more streams
+# For each number of streams, the multiple of that work beyond which it is taken. 8 take as long as 16 in vector lanes.
+FEWER_STREAMS = {32: 1, 16: 1, 4: 1, 2: 16}
+LINEAR = 3.4  # a run four times as long has responses this many times as long, or more, only in a growing queue
+CRITICAL = 1.5  # at the longest run, a queue that still grows by this factor is too near its limit to count as stable
+
+Found = TypeVar("Found")
+
+
+class Queues(Enum):
+    """The verdict on a policy's queues."""
+
+    BOUNDED = auto()
+    GROWING = auto()
+    UNSETTLED = auto()  # the longest run was too short to tell
+
+
+class Plan(NamedTuple):
+    """What to simulate."""
+
+    source: Workload | Trace  # a workload's `jobs` include the warm-up
+    fleet: Fleet
+    config: RunConfig
+    is_long_run: bool = False
+
+    @property
+    def counted(self) -> int:
+        return self.source.jobs - self.config.warm_up
+
+    def figures(self, totals: Totals) -> Figures:
+        """In the long run, usage is that of an average hour, without the time that the last jobs take to drain."""
+        if not self.is_long_run:
+            return figures(totals, self.source, self.fleet)
+        sums, fleet = dict(totals.sums), self.fleet
+        paid = HOUR / (sums["duration"] + sums["drain"])
+        if fleet.has_watts:
+            idle = sums["machine_seconds"] * per_machine(fleet, "idle_watts").mean()
+            sums["energy"] = idle * paid + (sums["energy"] - idle) * HOUR / sums["duration"]
+        sums |= {name: sums[name] * paid for name in ("slot_seconds", "machine_seconds", "cost")}
+        sums["busy"] = np.minimum(sums["busy"] * HOUR / sums["duration"], sums["slot_seconds"])
+        if fleet.is_llm:
+            sums["output_tokens"] = sums["output_tokens"] * HOUR / sums["duration"]
+        sums |= {"duration": np.full_like(paid, HOUR), "drain": np.zeros_like(paid)}
+        return figures(totals._replace(sums=sums), self.source, fleet)
+
+
+def without_limit(found: Figures) -> Figures:
+    """The long run's figures of a fleet that cannot keep up, whose times are as long as one cares to run it."""
+    names = found.values.keys() & QUEUED_TIMES
+    samples = {name: np.full_like(found.samples[name], np.nan) for name in names}
+    return Figures(found.values | dict.fromkeys(names, np.inf), found.samples | samples)
+
+
+class Signs(NamedTuple):
+    """What one policy's run tells of its long run."""
+
+    response: float  # the mean
+    has_settled: bool
+    grows: bool
+
+    @classmethod
+    def of(cls, totals: Totals, plan: Plan) -> "Signs":
+        source, fleet = plan.source, plan.fleet
+        is_settled = plan.is_long_run and isinstance(source, Workload) and has_settled(source, totals, fleet)
+        return cls(mean_response(totals), is_settled, queues_grow(source, totals, fleet))
+
+    @classmethod
+    def worst(cls, seeds: Sequence["Signs"]) -> "Signs":
+        responses, settled, growing = zip(*seeds, strict=True)
+        return cls(max(responses), all(settled), any(growing))
+
+
+def is_long_run(source: Workload | Trace, fleet: Fleet) -> bool:
+    """Whether the length of the run is ours to choose."""
+    return is_open(source) and isinstance(source, Workload) and not is_papers_setting(source, fleet)
+
+
+def _planned(workload: Workload, fleet: Fleet, length: Length, config: RunConfig, fewer_streams: bool) -> Plan:
+    streams, work = config.streams, length.jobs * max(fleet.machines, 8) * (TOKEN_COST if fleet.is_llm else 1)
+    allowed = OUTAGE_WORK if any(group.mtbf for group in fleet.groups) else USUAL_WORK
+    for fewer, multiple in FEWER_STREAMS.items() if fewer_streams else ():
+        streams = min(streams, fewer) if streams * work > multiple * allowed else streams
+    config = replace(config, streams=streams, warm_up=length.warm_up)
+    return Plan(replace(workload, jobs=length.jobs), fleet, config, is_long_run=True)
+
+
+def _verdict(now: Signs, before: Signs, is_bounded: bool, is_longest: bool) -> Queues:
+    """On a policy, from its last two runs."""
+    if now.has_settled:
+        return Queues.BOUNDED
+    if is_longest:
+        grows = now.grows or now.response > CRITICAL * before.response
+    else:
+        grows = now.response > LINEAR * before.response and not is_bounded
+    return Queues.GROWING if grows else Queues.UNSETTLED
+
+
+def _of_one_run(signs: Sequence[Signs]) -> list[Queues]:
+    return [Queues.GROWING if one.grows else Queues.BOUNDED for one in signs]
+
+
+def run_to_settle(
+    run: Callable[[Plan], tuple[Found, Sequence[Signs]]],
+    source: Workload | Trace,
+    fleet: Fleet,
+    config: RunConfig,
+    fewer_streams: bool,
+    always: bool = False,
+) -> tuple[Plan, Found, list[Queues]]:
+    """Call `run` with ever longer plans, until each of its policies has settled or is known not to keep up.
+
+    Returns the last plan, its result, and a verdict on each policy. A trace, a workload with `jobs` of
+    its own and the paper's setting run once as they are, unless `always`. With `fewer_streams`, long runs have fewer
+    streams than `config`.
+    """
+    is_long = always or is_long_run(source, fleet)
+    fleet = with_settled_start(source, fleet) if isinstance(source, Workload) else fleet
+    if isinstance(source, Trace) or not is_long:
+        found, signs = run(plan := Plan(source, fleet, config))
+        return plan, found, _of_one_run(signs)
+    length, before, is_bounded = first_length(source, fleet), None, bounds_waits(fleet)
+    while True:
+        found, signs = run(plan := _planned(source, fleet, length, config, fewer_streams))
+        if not is_steady(source, fleet) or (is_overloaded(source, fleet) and not is_bounded):
+            return plan, found, _of_one_run(signs)
+        longer = length.longer()
+        verdicts = [_verdict(*pair, is_bounded, not longer) for pair in zip(signs, before or signs, strict=True)]
+        if not longer or Queues.UNSETTLED not in verdicts:
+            return plan, found, verdicts
+        length, before = longer, signs
