@@ -42,8 +42,12 @@ def replicas(row: Any, count: int, ways: float, copies: float, **keys: Any) -> j
 
 
 def clients(row: Any) -> js.Workload:
-    """A closed loop. At peak throughput, every request has a client of its own."""
-    shares = np.random.default_rng(0).uniform(SHORTEST if row.origin == "inferencex" else 1, 1, (2, LENGTHS))
+    """A closed loop. At peak throughput, every request has a client of its own.
+
+    Clients whose requests are all alike would stay in step for ever, which the measured ones did not.
+    """
+    spread = (SHORTEST, 1) if row.origin == "inferencex" else (0.9, 1.1) if row.origin == "nvidia" else (1, 1)
+    shares = np.random.default_rng(0).uniform(*spread, (2, LENGTHS))
     inputs, outputs = np.round(shares * [[row.input_tokens], [row.output_tokens]])
     concurrency = int(row.requests if row.table == "peak-throughput" else row.concurrency)
     jobs = concurrency * (1 if row.table == "peak-throughput" else REQUESTS_PER_CLIENT)

@@ -6,7 +6,8 @@ Replicas of a kind are alike, so more of them are taken to do no worse. The sear
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jaxsched.api.judge import Judge
 from jaxsched.dispatch.analysis.load import offered_load
@@ -33,10 +34,23 @@ def fleet_of(groups: Sequence[Group], counts: Sequence[int]) -> Fleet:
     return Fleet([replace(group, count=count) for group, count in zip(groups, counts, strict=True)])
 
 
+def _key(groups: Sequence[Group]) -> tuple[Any, ...]:
+    return tuple((group.gpu, group.tensor_parallel, group.role) for group in groups)
+
+
 @dataclass
 class DeploymentSearch:
     judge: Judge
     most: int  # replicas in a pool
+    too_small: set[tuple[Any, ...]] = field(default_factory=set)  # kinds that a request did not fit
+
+    def passes(self, fleet: Fleet) -> bool:
+        """An SLO of 99% would let a small cache turn the longest requests away, which no one would want."""
+        if _key(fleet.groups) in self.too_small or not self.judge.passes(fleet):
+            return False
+        if rejects := (self.judge.run(fleet) or {}).get("too_large"):
+            self.too_small.add(_key(fleet.groups))
+        return not rejects
 
     def _needed(self, groups: Sequence[Group], pool: int) -> int:
         """About how many replicas of one pool the work keeps fully busy, if no prefix is cached."""
@@ -48,10 +62,13 @@ class DeploymentSearch:
         return sum(group.price * self._needed(groups, pool) for pool, group in enumerate(groups))
 
     def is_hopeless(self, groups: Sequence[Group]) -> bool:
-        """Whether too many requests would miss an SLO, or not fit, even on idle replicas."""
+        """Whether a request would not fit, or too many would miss an SLO even on idle replicas."""
         judge, fleet = self.judge, fleet_of(groups, [1] * len(groups))
         config = replace(judge.config, streams=1)
-        return any(size_bound(judge.source, fleet, slo, config, self.most).hopeless for slo in judge.slos)
+        bounds = [size_bound(judge.source, fleet, slo, config, self.most) for slo in judge.slos]
+        if bounds[0].fitting_share < 1:
+            self.too_small.add(_key(groups))
+        return any(bound.hopeless or bound.fitting_share < 1 for bound in bounds)
 
     def resized(self, fleet: Fleet, pool: int, budget: float = math.inf, first: int | None = None) -> Fleet | None:
         """With the fewest replicas in one pool, whose price may be at most `budget`."""
@@ -61,7 +78,7 @@ class DeploymentSearch:
             return fleet_of(groups, [*counts[:pool], count, *counts[pool + 1 :]])
 
         most = int(min(budget / groups[pool].price + 1e-9, self.most))
-        count = fewest(lambda count: self.judge.passes(with_count(count)), first or self._needed(groups, pool), most)
+        count = fewest(lambda count: self.passes(with_count(count)), first or self._needed(groups, pool), most)
         return with_count(count) if count else None
 
     def colocated(self, group: Group, budget: float) -> Fleet | None:
@@ -97,5 +114,5 @@ class DeploymentSearch:
         if self.is_hopeless(like.groups):
             return None
         pools, most = len(like.groups), min(AMPLE * fleet.machines, self.most)
-        count = fewest(lambda n: n >= pools and self.judge.passes(like.resized(n)), round(fleet.machines / speed), most)
+        count = fewest(lambda n: n >= pools and self.passes(like.resized(n)), round(fleet.machines / speed), most)
         return like.resized(count) if count else None

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxsched.api.cautions import oversized, warn
 from jaxsched.api.deployment_search import DeploymentSearch, fleet_of
 from jaxsched.api.judge import Judge, counting
 from jaxsched.api.policies import PolicyLike
@@ -30,7 +29,7 @@ from jaxsched.runtime import devices
 WAYS, ACROSS_NODES = (1, 2, 4, 8), 16  # of tensor parallelism; the last only for a model that needs it
 DEARER = 2  # a kind of deployment is given up at this many times the best price so far
 STREAMS = 4
-PLOTTED = (0.8, 1.25, 1.6, 2)  # sizes around each answer
+PLOTTED = (0.8, 1, 1.25, 1.6, 2)  # sizes around each answer
 
 
 class Deployment(DeploymentData):
@@ -141,15 +140,18 @@ def deploy(
         ends = [search.at_speed(best, speed) for speed in speed_range(architecture)[::-1]] if best else []
 
     def curves() -> list[Row]:
-        sizes = ((fleet, round(fleet.machines * factor)) for fleet in fleets for factor in (1, *PLOTTED))
-        around = dict.fromkeys((fleet, size) for fleet, size in sizes if len(fleet.groups) <= size <= max_machines)
+        resized = [
+            fleet.resized(size)
+            for fleet in fleets
+            for size in sorted({round(fleet.machines * factor) for factor in PLOTTED})
+            if len(fleet.groups) <= size <= max_machines
+        ]
         with devices.use(device):
-            resized = (fleet.resized(size) for fleet, size in around)
             return [deployment_row(one.groups, one, search.judge.run(one, to_the_end=True)) for one in resized]
 
     settings, more = describe(workload, best or example, config, is_open(workload))
     settings |= {"slo": ", ".join(map(str, slos)), "model": model, "gpus": dict(gpus), "policy": router, "spare": spare}
-    warned = warn(oversized([search.judge.run(best) or {}] if best else []))
+    notes += ["Replicas whose KV cache cannot hold the longest request were passed over."] * bool(search.too_small)
     answer = best and fleet_of(best.groups, [group.count + spare for group in best.groups])
     counts = [end.machines + spare * len(end.groups) if end else None for end in ends]
-    return Deployment(rows, settings, [*notes, *more], warned, answer, counts, curves)
+    return Deployment(rows, settings, [*notes, *more], [], answer, counts, curves)

@@ -56,14 +56,14 @@ def _replica_words(group: Group) -> str:
 def deployment_answer(found: DeploymentData) -> list[str]:
     slos = listed([slo_words(slo, "requests") for slo in parse_slos(found.settings["slo"])])
     if not found.fleet:
-        return [f"No deployment was found in which {slos}.", "Try a faster GPU, a lower --precision or a looser SLO."]
+        return [f"No deployment was found that would {slos}.", "Try a faster GPU, a lower --precision or a looser SLO."]
     row, (fewest, most) = found.rows[0], found.replica_range
-    slower = f"{most:,} if they are as much slower" if most else "if they are as much slower, no number passes"
+    slower = f"{most:,} if they are slower" if most else "no number passes if they are slower"
     return [
         f"The cheapest is {listed([*map(_replica_words, found.fleet.groups)])}: {counted(row['gpus'], 'GPU')}, for "
-        f"{amount(row['price'])} an hour. There {slos}.",
+        f"{amount(row['price'])} an hour. They {slos}.",
         f"It takes {counted(fewest or found.fleet.machines, 'replica')} if your servers are faster than predicted, and "
-        f"{slower}; four in five measured servers lay in that range. One benchmark of your own narrows it: see "
+        f"{slower}, within the range of four in five measured servers. One benchmark of your own narrows that: see "
         "jaxsched calibrate.",
     ]
 
