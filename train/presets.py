@@ -1,4 +1,4 @@
-"""Fit the named step times of LLM servers to public measurements, and write jaxsched/dispatch/model/presets.json."""
+"""Fit the named step times of LLM servers to public measurements, and write jaxsched/dispatch/model/llm/presets.json."""
 
 import argparse
 import json
@@ -12,14 +12,12 @@ from scipy.optimize import nnls
 import jaxsched as js
 
 COEFFICIENTS = ("base", "prefill_token", "sequence", "kv_token")
-SHIPPED = Path(__file__).resolve().parents[1] / "jaxsched/dispatch/model/presets.json"
+SHIPPED = Path(__file__).resolve().parents[1] / "jaxsched/dispatch/model/llm/presets.json"
 
 SPLITWISE = "Mutinifni/splitwise-sim at 8f99e7d (MIT); Patel et al., Splitwise, ISCA 2024"
 SPLITWISE_SERVERS = {  # the table's model, hardware and tensor_parallel
     "llama-2-70b-4xa100": ("llama2-70b", "a100-80gb", 4),
     "llama-2-70b-8xa100": ("llama2-70b", "a100-80gb", 8),
-    "llama-2-70b-4xh100": ("llama2-70b", "h100-80gb", 4),
-    "llama-2-70b-8xh100": ("llama2-70b", "h100-80gb", 8),
     "bloom-176b-8xa100": ("bloom-176b", "a100-80gb", 8),
     "bloom-176b-8xh100": ("bloom-176b", "h100-80gb", 8),
 }
@@ -85,7 +83,7 @@ def from_vllm(log: Path, limits: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds the measurements that docs/calibrate.md lists")
+    parser.add_argument("folder", type=Path, help="holds the measurements that docs/llm-accuracy.md lists")
     parser.add_argument("--out", type=Path, default=SHIPPED)
     arguments = parser.parse_args()
     presets = {name: from_vllm(arguments.folder / log, limits) for name, (log, limits) in VLLM_SERVERS.items()}

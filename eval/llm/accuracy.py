@@ -15,7 +15,7 @@ import pandas as pd
 
 import jaxsched as js
 from eval.llm import picture, routers
-from eval.llm.measurements import REQUESTS_PER_CLIENT, SHORTEST, colocated, measured, shared
+from eval.llm.measurements import REQUESTS_PER_CLIENT, SERVER, SHORTEST, colocated, measured, shared
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.model.llm.server import predicted_step
 from jaxsched.dispatch.policies.registry import FIXED
@@ -110,6 +110,23 @@ def errors(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).round(3)
 
 
+def errors_after_scaling(table: pd.DataFrame) -> pd.DataFrame:
+    """Of the time per token in closed loops, when each run in turn has scaled the other runs of its server.
+
+    In a closed loop, all times are inversely proportional to a replica's `speed`.
+    """
+    runs = table.query("table in ('closed-loop', 'inferencemax')").dropna(subset="our_tpot_ms")
+    runs = runs.assign(ratio=runs["our_tpot_ms"] / runs["tpot_ms"])[[*SERVER, "mixture", "ratio"]].reset_index()
+    pairs = runs.merge(runs, on=[*SERVER, "mixture"]).query("index_x != index_y")
+    weights = 1 / pairs.groupby("index_x")["index_x"].transform("size")  # so that each run counts once
+    rows = []
+    for mixture, some in pairs.groupby("mixture"):
+        error = (some["ratio_x"] / some["ratio_y"] - 1).abs()
+        p50, p90 = np.quantile(error, [0.5, 0.9], weights=weights[some.index], method="inverted_cdf")
+        rows.append({"kind": "mixture" if mixture else "dense", "p50": p50, "p90": p90})
+    return pd.DataFrame(rows).round(3)
+
+
 def speed_ranges(table: pd.DataFrame) -> dict[str, list[float]]:
     speed = (table["our_tpot_ms"] / table["tpot_ms"])[table["table"] != "disaggregated"]
     kinds = {"dense": ~table["mixture"], "mixture": table["mixture"]}
@@ -119,6 +136,7 @@ def speed_ranges(table: pd.DataFrame) -> dict[str, list[float]]:
 def main() -> None:
     table = predictions()
     results = {"llm-accuracy": errors(table), "llm-routers": routers.replayed(constants_without("llama-3-70b"))}
+    results["llm-scaled"] = errors_after_scaling(table)
     for name, result in results.items():
         result.to_csv(ROOT / f"eval/results/{name}.csv", index=False)
         print(result.to_string(index=False))

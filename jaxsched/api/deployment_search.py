@@ -55,7 +55,8 @@ class DeploymentSearch:
     def _needed(self, groups: Sequence[Group], pool: int) -> int:
         """About how many replicas of one pool the work keeps fully busy, if no prefix is cached."""
         counts = [1 if number == pool else self.most for number in range(len(groups))]
-        return max(math.ceil(min(offered_load(self.judge.source, fleet_of(groups, counts)), self.most)), 1)
+        load = offered_load(self.judge.source, fleet_of(groups, counts))  # NaN in a closed loop
+        return math.ceil(min(load, self.most)) if load > 0 else 1
 
     def least_price(self, groups: Sequence[Group]) -> float:
         """A guess, which only sets the order of the search."""
