@@ -1,4 +1,4 @@
-"""Fit the named step times of LLM servers to public measurements, and write jaxsched/dispatch/model/llm/presets.json."""
+"""Fit the named step times of LLM servers to public measurements, and write dispatch/model/llm/presets.json."""
 
 import argparse
 import json

@@ -13,6 +13,7 @@ from eval.peers.llm import mean_ttft_step_by_step
 
 STEP = {"base": 0.0156, "prefill_token": 9.5e-5, "sequence": 4e-6, "kv_token": 2e-7}
 GROUP: dict[str, Any] = {"count": 8, "discipline": "llm", "slots": 128, "batch_tokens": 2048, "kv_tokens": 41_408}
+PEER_LIKE = {"async_scheduling": False}  # the plain loop does not schedule ahead
 AZURE = "AzureLLMInferenceTrace_code.csv", ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 MOONCAKE = "synthetic_trace.jsonl", ("timestamp", "input_length", "output_length")
 ROUTERS = "round-robin", "least-request", "least-kv", "prefix-affinity"
@@ -29,7 +30,7 @@ def mean_ttft(router: str, source: jaxsched.Workload | jaxsched.Trace, group: ja
 
 def simulation() -> Rows:
     """Each case beside the plain loop on one stream of it. The first run, which compiles, is timed apart."""
-    group = jaxsched.Group(**GROUP, step=STEP)
+    group = jaxsched.Group(**GROUP | PEER_LIKE, step=STEP)
     large = replace(group, kv_tokens=400_000)
     like_azure = jaxsched.Workload(rate=2.57, jobs=8819, deadline=None, input_tokens=2048, output_tokens=28)
     chat = jaxsched.Workload(rate=30, jobs=8000, deadline=None, input_tokens=1000, output_tokens=200)
@@ -56,7 +57,7 @@ def simulation() -> Rows:
 
 
 def commands() -> Rows:
-    """Whole commands on the Azure code trace, with nothing compiled and then again."""
+    """Whole commands on the Azure code trace and the manual's first, with nothing compiled and then again."""
     path, columns = located(*AZURE)
     step = ", ".join(f"{name} = {value}" for name, value in STEP.items())
     flags = [f"--column={role}={name}" for role, name in columns.items()] + [f"--policy={name}" for name in ROUTERS]
@@ -64,6 +65,7 @@ def commands() -> Rows:
         "compare, four routers": ("compare",),
         "size, two SLOs and four routers": ("size", "--slo=ttft.p99=2", "--slo=tpot.p99=0.25"),
     }
+    deploy = "size --model llama-3.1-70b --gpu h100=2.5,h200=3.2 --rate 50 --input-tokens 1000 --output-tokens 200"
     rows = []
     for case, (name, *slos) in cases.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +75,10 @@ def commands() -> Rows:
             run = partial(command, name, path, "--fleet", fleet, *flags, *slos, cache=Path(folder) / "cache")
             (cold, cold_memory), (warm, memory) = run(), run()
         rows.append({"case": case, "cold_s": cold, "warm_s": warm, "peak_gb": max(memory, cold_memory)})
-    return rows
+    with tempfile.TemporaryDirectory() as folder:
+        run = partial(command, *deploy.split(), "--slo=ttft.p99=2", "--slo=tpot.p99=50ms", cache=Path(folder))
+        (cold, cold_memory), (warm, memory) = run(), run()
+    return [*rows, {"case": "size --model", "cold_s": cold, "warm_s": warm, "peak_gb": max(memory, cold_memory)}]
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def _replica_seconds(group: Group, inputs: Any, decodes: Any, decodes_squared: A
     )
     steps = max(fills, key=np.sum)
     batch = np.sum(inputs if server.prefills_only else decodes) / np.sum(steps)
-    weights = step.base + step.experts * (1 - (1 - step.expert_share) ** batch)
+    weights = step.base + step.expert_seconds(batch)
     prefill = inputs * (step.prefill_token + step.attention * inputs / 2 + step.prefill_step / server.batch_tokens)
     return weights * steps + prefill + step.sequence * decodes + step.kv_token * kv_reads
 
@@ -45,7 +45,7 @@ def _alone(group: Group, inputs: np.ndarray, outputs: np.ndarray, shared: Any) -
     """Floors under the time to the first token and for each later one; infinite if the request cannot fit."""
     server, step = group.server, group.server.step
     own = np.ones_like(inputs) if server.decodes_only else inputs - shared
-    least_step, overhead = step.seconds(0, 1) - step.sequence, step.overhead + step.overhead_token * inputs
+    least_step, overhead = step.base + step.expert_seconds(1), step.overhead + step.overhead_token * inputs
     first = overhead + least_step * np.maximum(np.ceil(own / server.batch_tokens), 1) + step.prefill_token * own
     # A later token comes from a step that decodes it or, after a preemption, from one that ends a new prefill.
     later = least_step + np.minimum(step.sequence + step.kv_token * inputs, step.prefill_token)

@@ -87,8 +87,7 @@ def _served(fleet: FleetArrays, batch: Batch, queue: Queue, server: Server) -> S
     run, running = batch.run, as_float(batch.running)
     halfway = as_float(batch.kv_used) + as_float(run.steps * (run.prefill + run.decoding)) / 2
     cache = halfway / as_float(server.kv_tokens)
-    decode_step = server.step.seconds(0, as_float(run.decoding), batch.context.value) * (run.decoding > 0)
-    prefilling = jnp.where((run.steps > 0) & (run.prefill > 0), 1 - decode_step / run.first, 0)
+    prefilling = jnp.where(run.steps > 0, run.prefill_seconds / run.first, 0)
     is_full = (batch.first_preempted >= 0) | (queue.requests > 0) & (queue.refused | ~replicas.has_place(batch, server))
     share = jnp.where(is_full, 1, jnp.maximum(running / as_float(server.slots), jnp.maximum(cache, prefilling)))
     served = Served(jnp.maximum(run.seconds(run.steps) - run.elapsed, 0), share * as_float(server.slots))
@@ -248,8 +247,8 @@ class Replicas:
         if job.prefix is not None:
             evicted = replicas.evicted_to(batches, servers.kv_tokens - kv_used).kv_evicted
             cached = _cached_tokens(fleet, state.tables.cache, job.prefix, evicted)
-        context = batches.context.value + as_float(ended * run.decoding)
-        decode_step = jnp.where(run.steps > 0, step.seconds(0, as_float(run.decoding), context), 0)
+        decode_step = run.first - run.prefill_seconds + step.kv_token * as_float(ended * run.decoding)
+        decode_step = jnp.where(run.steps > 0, decode_step, 0)
         return seen._replace(
             backlog=seen.backlog + step.prefill_token * as_float(tokens) + decode_step,
             execution=step.prefill_token * as_float(job.input_tokens - (0 if cached is None else cached)),

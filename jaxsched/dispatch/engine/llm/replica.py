@@ -80,7 +80,7 @@ class Tables(NamedTuple):
     cache: Cache
 
 
-NO_RUN = Run(NO_TIME, ZERO, NO_TIME, NO_TIME, ZERO, ZERO)
+NO_RUN = Run(NO_TIME, ZERO, NO_TIME, NO_TIME, NO_TIME, ZERO, ZERO)
 NO_REQUEST = Request(ZERO, ZERO, ZERO, ZERO, ZERO, NOUGHT, NO_TIME)
 IDLE = Batch._make([ZERO] * len(Batch._fields))._replace(
     run=NO_RUN,
@@ -281,6 +281,8 @@ def next_run(replica: Replica, server: Server) -> Run:
     steps = jnp.where(prefill > 0, jnp.minimum(steps, chunks), steps)
     steps = jnp.where(batch.decoding > 0, jnp.minimum(steps, batch.first_done.key[0] - batch.step), steps)
     step, tokens, decoding = server.step, as_float(prefill), as_float(batch.decoding)
-    first = step.seconds(tokens, decoding, batch.context.value, pairs)
+    prefill_seconds = step.prefill_seconds(tokens, pairs)
+    first = step.decode_seconds(decoding, batch.context.value) + prefill_seconds
+    first = when(step.experts > 0, lambda first: first + step.expert_seconds(tokens + decoding), first)
     growth = step.kv_token * decoding + step.attention * tokens * tokens
-    return Run(jnp.asarray(NO_TIME), steps, first, growth, prefill, batch.decoding)
+    return Run(jnp.asarray(NO_TIME), steps, first, growth, prefill_seconds, prefill, batch.decoding)

@@ -11,6 +11,7 @@ class Run(NamedTuple):
     steps: Any  # 0 if none is under way
     first: Any  # the seconds of the first step
     growth: Any  # how much longer each step is than the one before
+    prefill_seconds: Any  # the part of `first` that prefill takes
     prefill: Any  # tokens in each step
     decoding: Any  # requests
 

@@ -20,9 +20,17 @@ class Step(NamedTuple):
     def at_speed(self, speed: float) -> "Step":
         return Step(*(seconds / speed for seconds in self))._replace(expert_share=self.expert_share)
 
+    def decode_seconds(self, decoding: Any, context: Any) -> Any:
+        return self.base + self.sequence * decoding + self.kv_token * context
+
+    def prefill_seconds(self, prefill: Any, pairs: Any) -> Any:
+        return self.prefill_step * (prefill > 0) + self.prefill_token * prefill + self.attention * pairs
+
+    def expert_seconds(self, tokens: Any) -> Any:
+        """To read the experts that at least one of so many tokens uses."""
+        return self.experts * (1 - (1 - self.expert_share) ** tokens)
+
     def seconds(self, prefill: Any, decoding: Any, context: Any = 0, pairs: Any = 0) -> Any:
         """Of a step with that many `prefill` tokens, and `decoding` requests that have `context` tokens in all."""
-        touched = 1 - (1 - self.expert_share) ** (prefill + decoding)
-        weights = self.base + self.experts * touched
-        compute = self.prefill_step * (prefill > 0) + self.prefill_token * prefill + self.attention * pairs
-        return weights + compute + self.sequence * decoding + self.kv_token * context
+        dense = self.decode_seconds(decoding, context) + self.prefill_seconds(prefill, pairs)
+        return dense + self.expert_seconds(prefill + decoding)
