@@ -96,7 +96,7 @@ def text_column(heading: str, rows: Sequence[Row], key: str) -> Column:
 def figure_columns(rows: Sequence[Row], names: Sequence[str], for_page: bool) -> list[Column]:
     """A column for each of these figures, except a success rate that no row has, and an llm fleet's utilization.
 
-    The latter is the share of a batch's places in use, which is low even on a replica that is never idle.
+    The latter says how full a replica is, which can be little even on one that is never idle.
     """
     names = [name for name in names if name != "utilization" or "mean_ttft" not in rows[0]]
 
