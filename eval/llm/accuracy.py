@@ -46,8 +46,8 @@ def clients(row: Any) -> js.Workload:
 
     Clients whose requests are all alike would stay in step for ever, which the measured ones did not.
     """
-    spread = (SHORTEST, 1) if row.origin == "inferencex" else (0.9, 1.1) if row.origin == "nvidia" else (1, 1)
-    shares = np.random.default_rng(0).uniform(*spread, (2, LENGTHS))
+    least, most = {"inferencex": (SHORTEST, 1.0), "nvidia": (0.9, 1.1)}.get(row.origin, (1.0, 1.0))
+    shares = np.random.default_rng(0).uniform(least, most, (2, LENGTHS))
     inputs, outputs = np.round(shares * [[row.input_tokens], [row.output_tokens]])
     concurrency = int(row.requests if row.table == "peak-throughput" else row.concurrency)
     jobs = concurrency * (1 if row.table == "peak-throughput" else REQUESTS_PER_CLIENT)

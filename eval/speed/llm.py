@@ -13,7 +13,7 @@ from eval.peers.llm import mean_ttft_step_by_step
 
 STEP = {"base": 0.0156, "prefill_token": 9.5e-5, "sequence": 4e-6, "kv_token": 2e-7}
 GROUP: dict[str, Any] = {"count": 8, "discipline": "llm", "slots": 128, "batch_tokens": 2048, "kv_tokens": 41_408}
-PEER_LIKE = {"async_scheduling": False}  # the plain loop does not schedule ahead
+PEER_LIKE: dict[str, Any] = {"async_scheduling": False}  # the plain loop does not schedule ahead
 AZURE = "AzureLLMInferenceTrace_code.csv", ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 MOONCAKE = "synthetic_trace.jsonl", ("timestamp", "input_length", "output_length")
 ROUTERS = "round-robin", "least-request", "least-kv", "prefix-affinity"

@@ -77,6 +77,7 @@ def test_the_autoscaler_follows_what_is_full():
     assert scaled(target=0.3, metric="cache")[0] > scaled(target=0.6, metric="cache")[0] > 3
     assert scaled(target=0.6, metric="busy")[0] == pytest.approx(8, rel=0.02)  # a replica that decodes is never idle
     assert 3 < scaled(target=0.2, metric="waiting")[0] < 8
+    assert scaled(target=5, metric="waiting")[0] < scaled(target=0.2, metric="waiting")[0]
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ class Autoscale(Table):
             raise InputError("the times in schedule must begin at 0 and rise")
         if self.target is None and not any(self.least_machines()):
             raise InputError("schedule never has a machine")
-        if (self.target or 0) > 1 and self.request is None:
+        if (self.target or 0) > 1 and self.request is None and self.metric != "waiting":
             raise InputError(f"target is a utilization such as 0.6, not {self.target:g}; to pass 1 it needs a request")
         if self.repeat is not None and self.repeat <= times[-1]:
             raise InputError(f"repeat must be later than the last time in schedule, {times[-1]:g}")
