@@ -5,7 +5,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,6 @@ from eval.quality.agreement import SLOWDOWN
 
 JOBS, STREAMS = 8000, 1024
 RULE = ("--policy", "earliest-finish")
-
-
-class Kept(jaxsched.Workload):
-    """The paper's workload, generated once and kept."""
-
-    def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Any:
-        return _kept(seed, int(streams[0]), len(streams), start, steps)
-
-
-@cache
-def _kept(seed: int, first: int, count: int, start: int, steps: int) -> Any:
-    return jaxsched.Workload().draw(seed, np.arange(first, first + count, dtype=np.int32), start, steps)
 
 
 def mean_response(policy: str, workload: jaxsched.Workload, fleet: jaxsched.Fleet | None, streams: int) -> float:
@@ -65,7 +53,6 @@ def simulators() -> Rows:
             "Numba, one thread": partial(numba_one_thread, *arrays, SLOWDOWN),
             "Numba, all cores": partial(numba_all_cores, *arrays, SLOWDOWN),
             **({"C with AVX2, all cores": with_avx2(*arrays)} if platform.machine() == "x86_64" else {}),
-            "jaxsched, given the jobs": partial(mean_response, "earliest-finish", Kept(), None, STREAMS),
             "jaxsched, generating the jobs too": partial(
                 mean_response, "earliest-finish", jaxsched.Workload(), None, STREAMS
             ),

@@ -90,5 +90,16 @@ def growth() -> Rows:
     return [{"case": case, "seconds": time, "ratio": time / best["256 streams"]} for case, time in best.items()]
 
 
+def overload() -> Rows:
+    """At a load of 150%, where the jobs in flight grow with the run."""
+    rows: Rows = []
+    for streams in 1, 64:
+        runs = {jobs: replace(WORKLOAD, rate=75, jobs=jobs) for jobs in (20_000, 200_000)}
+        works = {str(jobs): partial(mean_response, "round-robin", workload, streams) for jobs, workload in runs.items()}
+        short, long = fastest(works, rounds=3).values()
+        rows.append({"streams": streams, "seconds": short, "with_ten_times_the_jobs": long, "ratio": long / short})
+    return rows
+
+
 if __name__ == "__main__":
-    run_parts("events", {part.__name__: part for part in (shared, day, growth)}, __doc__)
+    run_parts("events", {part.__name__: part for part in (shared, day, growth, overload)}, __doc__)
