@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxsched.dispatch.analysis.load import arrival_span
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.machines import unmatched
 from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.model.machines import unmatched
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputWarning, counted

@@ -14,8 +14,8 @@ from jaxsched.api.policies import PolicyLike
 from jaxsched.api.setting import add_grid_point, describe, identify, named_policies, run_config, shared_width
 from jaxsched.dispatch.analysis.bound import SuccessBound, success_bound
 from jaxsched.dispatch.analysis.load import arrival_span, check_suited, offered_load, with_defaults
+from jaxsched.dispatch.analysis.totals import Totals
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.metrics import Totals
 from jaxsched.dispatch.model.checks import MAX_RECORDS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy

@@ -12,8 +12,8 @@ from jaxsched.api.long_run import Plan, Queues, Signs, run_to_settle, without_li
 from jaxsched.api.setting import shared_width
 from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded
 from jaxsched.dispatch.analysis.run_length import is_open, is_steady, steady_part
+from jaxsched.dispatch.analysis.totals import Counts, Totals
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.metrics import Counts, Totals
 from jaxsched.dispatch.model.checks import TooManyJobs
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.operations import CAUSES

@@ -17,10 +17,10 @@ from jaxsched.dispatch.analysis.run_length import (
     is_steady,
     with_settled_start,
 )
+from jaxsched.dispatch.analysis.totals import Totals
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.machines import per_machine
-from jaxsched.dispatch.metrics import Totals
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.machines import per_machine
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.report.summary import HOUR, QUEUED_TIMES, Figures, figures

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsched.dispatch.analysis.totals import HISTOGRAMS, Counts, Totals
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.blocks import BlockTooLarge, Runner, Setup
 from jaxsched.dispatch.engine.conformance import check_fleet_events
 from jaxsched.dispatch.engine.outcome import Outcome
-from jaxsched.dispatch.metrics import HISTOGRAMS, Counts, Totals
 from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_RECORDS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy

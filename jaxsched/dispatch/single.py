@@ -149,13 +149,12 @@ def dynamics(
         raise InputError("dynamics takes jobs that arrive at a rate; a concurrency is for compare and size")
     if room is not None:
         check_number("room", room, 1, MAX_UNFINISHED_JOBS, whole=True)
-    held = (fleet.needs_events and room) or most_held(fleet, source.jobs)
+    is_plain = not (fleet.needs_events or source.concurrency)
+    held = most_held(fleet, source.jobs) if is_plain or room is None else room
     engine, arrays = engine_for(source, fleet, held=held, tracks_jobs=tracks_jobs), fleet_arrays(fleet, source)
 
     def jobs(seed: ArrayLike = 0, stream: ArrayLike = 0) -> Job:
         drawn = source.draw(seed, jnp.asarray(stream)[None], 0, source.jobs)  # type: ignore[arg-type]
         return jax.tree.map(lambda field: field[:, 0], drawn)  # type: ignore[no-any-return]
 
-    if fleet.needs_events:
-        return _event_dynamics(engine, arrays, source.jobs, jobs)
-    return _fifo_dynamics(engine, arrays, jobs)
+    return _fifo_dynamics(engine, arrays, jobs) if is_plain else _event_dynamics(engine, arrays, source.jobs, jobs)

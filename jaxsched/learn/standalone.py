@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsched.dispatch.engine.precision import NEVER
 from jaxsched.dispatch.policies.policy import Observation, Policy
-from jaxsched.dispatch.precision import NEVER
 from jaxsched.learn.networks import Chooser
 
 Arrays = dict[str, Any]

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from jaxsched.dispatch.analysis.load import fleet_seconds
+from jaxsched.dispatch.analysis.totals import Totals
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.outcome import COMPLETED, STATUS, Outcome
-from jaxsched.dispatch.metrics import Totals
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.trace import Trace
 

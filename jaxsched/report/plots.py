@@ -11,7 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxsched.dispatch.metrics import bin_edges
+from jaxsched.dispatch.analysis.totals import bin_edges
 from jaxsched.dispatch.model.slo import Slo
 from jaxsched.report.axes import (
     GREY,

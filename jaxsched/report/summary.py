@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsched.dispatch.analysis.totals import Totals, quantile
 from jaxsched.dispatch.engine.outcome import COMPLETED
-from jaxsched.dispatch.metrics import Totals, quantile
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.operations import CAUSES
 from jaxsched.dispatch.workloads.jobs import Source

@@ -12,9 +12,9 @@ import pytest
 
 import jaxsched as js
 from jaxsched.api.policies import load_policies
+from jaxsched.dispatch.analysis.totals import quantile
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine import blocks, program
-from jaxsched.dispatch.metrics import quantile
 from jaxsched.dispatch.simulate import _block_size, simulate
 from jaxsched.runtime.kernels.call import kernel, trying
 from tests.dispatch.test_events import SHARED, troubled

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxsched.dispatch.analysis import on_time
 from jaxsched.dispatch.analysis.on_time import Windows
-from jaxsched.dispatch.machines import per_machine, slowdowns
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.machines import per_machine, slowdowns
 from jaxsched.dispatch.policies.policy import ROUNDING
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import STEPS

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded, least_load, offered_load
-from jaxsched.dispatch.metrics import Totals
+from jaxsched.dispatch.analysis.totals import Totals
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.operations import CAUSES
 from jaxsched.dispatch.workloads.generated import Workload

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from jaxsched.dispatch.analysis import llm_load
-from jaxsched.dispatch.machines import slowdowns
 from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet, Group
+from jaxsched.dispatch.model.machines import slowdowns
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError

@@ -12,8 +12,8 @@ from jaxsched.dispatch.analysis.llm_load import time_alone
 from jaxsched.dispatch.analysis.load import can_lose_jobs, capacity
 from jaxsched.dispatch.analysis.run_length import at_mean_rate
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.machines import per_machine, slowdowns
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.machines import per_machine, slowdowns
 from jaxsched.dispatch.model.slo import SLACK, Slo
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import STEPS

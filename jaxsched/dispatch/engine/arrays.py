@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsched.dispatch.engine.llm_arrays import llm_arrays, relative_speeds
-from jaxsched.dispatch.machines import slowdowns
+from jaxsched.dispatch.engine.precision import NEVER, Precise
 from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.model.machines import slowdowns
 from jaxsched.dispatch.model.operations import CAUSES, METRICS, Autoscale, Client
-from jaxsched.dispatch.precision import NEVER, Precise
 from jaxsched.dispatch.workloads.jobs import Source, power_of_two
 
 UNLIMITED = 2**30

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import AutoscaleArrays, ScheduleArrays, TargetArrays
+from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NO, count, get, select, table_of
 from jaxsched.dispatch.engine.usage import Used
-from jaxsched.dispatch.precision import NEVER, NOT_DUE, NOUGHT, Precise
 
 ONE, LONG_AGO = np.int32(1), np.int32(-(2**30))  # periods
 SLACK = 1e-6  # keeps rounding from moving a number across a threshold that it only meets

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
+from jaxsched.dispatch.engine.precision import NEVER, Precise
 from jaxsched.dispatch.engine.tables import get, select
-from jaxsched.dispatch.precision import NEVER, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 
 NO_JOB = np.float32(-1)  # in place of a response

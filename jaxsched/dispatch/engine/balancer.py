@@ -9,11 +9,11 @@ from jaxsched.dispatch.engine.backlogs import pace
 from jaxsched.dispatch.engine.discipline import Discipline
 from jaxsched.dispatch.engine.heap import Node
 from jaxsched.dispatch.engine.outcome import COMPLETED, FAILED, REJECTED
+from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, Precise
 from jaxsched.dispatch.engine.state import Attempt, Loss, Notes, Queues, Sending, State
 from jaxsched.dispatch.engine.tables import NO, NONE, YES, ZERO, count, first_marked, get, put, row_if, select, when
 from jaxsched.dispatch.engine.view import Finished, View, observation
 from jaxsched.dispatch.policies.policy import ROUNDING, Observation
-from jaxsched.dispatch.precision import NEVER, NOT_DUE, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 
 

@@ -15,18 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsched.dispatch.analysis.totals import BINS, Counts, Totals
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.arrays import fleet_arrays
 from jaxsched.dispatch.engine.choice import SPARE_ROWS, engine_for, grown, most_held
 from jaxsched.dispatch.engine.conformance import fields_read
+from jaxsched.dispatch.engine.fifo import Fifo
+from jaxsched.dispatch.engine.precision import Precise
 from jaxsched.dispatch.engine.program import Call, Own, Program, Report, Running, Shared, advance, started
 from jaxsched.dispatch.engine.tally import Counting, Log
 from jaxsched.dispatch.engine.usage import SAMPLED
-from jaxsched.dispatch.metrics import BINS, Counts, Totals
 from jaxsched.dispatch.model.checks import MAX_UNFINISHED_JOBS, TooManyJobs
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy, first_memory
-from jaxsched.dispatch.precision import Precise
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import Job, Source, power_of_two
 from jaxsched.dispatch.workloads.trace import Trace
@@ -37,10 +38,9 @@ FIRST_CAPACITY, LONE_CAPACITY = 2**10, 2**16  # each capacity is compiled anew, 
 LLM_CAPACITY = 2**13  # a replica runs hundreds of requests at once
 ROWS, LONE_ROWS = 2**12, 2**16  # of a table of jobs, and of a log
 CPU_BLOCK_BYTES = 2**28
-CALL_WORK, CALL_SECONDS = (
-    2**26,
-    0.5,
-)  # streams x steps x slots on a CPU; calls get shorter if they take longer than this
+CALL_WORK = 2**26  # streams x steps x `step_work`, on a CPU
+CALL_SECONDS = 0.5  # after a call that takes longer, the next has fewer steps
+FEWEST_STEPS = 16
 NO_LIMIT = 2**31 - 1
 
 
@@ -103,6 +103,18 @@ class Setup(NamedTuple):
             self.known_shapes[program] = started.eval_shape(program, self.shared, np.int32(0))
         return self.known_shapes[program]
 
+    def step_work(self, program: Program) -> int:
+        """About how many numbers a step reads: those of each machine or of each slot, and the policy's parameters."""
+        engine, machines = program.engine, self.shared.fleet.width
+        slots = 0 if self.fleet.is_llm else self.fleet.most_slots  # no event of a replica looks at them all
+        reads_all = self.config.estimate_error or (isinstance(engine, Fifo) and engine.capacity)
+        return (
+            32
+            + machines
+            + slots * (machines if reads_all else 1)
+            + sum(map(np.size, jax.tree.leaves(self.policy.params)))
+        )
+
     def most_streams(self, program: Program) -> int:
         """That a block has memory for."""
         needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes(program)))
@@ -148,9 +160,8 @@ class Runner:
         self.shared = jax.device_put(setup.shared)
         like = setup.shapes(self.program)
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
-        slots = 0 if setup.fleet.is_llm else setup.fleet.most_slots  # no event of a replica looks at them all
         side_by_side = size if devices.on_cpu() else 16
-        self.most_steps = max(CALL_WORK // (side_by_side * (setup.shared.fleet.width + slots + 32)), 16)
+        self.most_steps = max(CALL_WORK // (side_by_side * setup.step_work(self.program)), FEWEST_STEPS)
 
     def _table(self, streams: np.ndarray, first: int, rows: int) -> Job:
         jobs = self.setup.source.draw(self.setup.config.seed, streams, first, rows)
@@ -193,15 +204,15 @@ class Runner:
         recorded, log = len(range(config.recorded)[rows.start : rows.stop]), self.running.tally.log
         self.records = Records(log, jobs, config.record_every, recorded) if recorded else None
         self.after_warm_up: dict[str, np.ndarray] = {}
-        starts = True
+        starts, is_full = True, np.zeros(self.size, bool)
         for first, until, table in self._stages(streams):
             while True:
                 call = Call(np.bool_(starts), np.int32(first), np.int32(until), np.int32(self.most_steps))
+                began, may_compile, starts = perf_counter(), starts or is_full.any(), False
                 self.running, report = advance(self.program, self.shared, call, table, own, self.running)
-                began, starts = perf_counter(), False
                 arrived, paused, is_full, invalid = map(np.asarray, report[:4])
-                if perf_counter() - began > CALL_SECONDS:
-                    self.most_steps = max(self.most_steps // 4, 16)
+                if perf_counter() - began > CALL_SECONDS and not may_compile:
+                    self.most_steps = max(self.most_steps // 4, FEWEST_STEPS)
                 if invalid.any():
                     name, last = self.setup.policy.name, self.setup.fleet.machines - 1
                     raise InputError(f"{name} chose a machine outside 0 to {last}, or compared NaN costs")

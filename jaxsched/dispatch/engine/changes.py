@@ -13,10 +13,10 @@ from jaxtyping import Array
 from jaxsched.dispatch.engine import service
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.discipline import Discipline
+from jaxsched.dispatch.engine.precision import NOT_DUE, Precise
 from jaxsched.dispatch.engine.state import Roster, State
 from jaxsched.dispatch.engine.tables import NO, count, first_marked, put, select, when
 from jaxsched.dispatch.engine.usage import Used
-from jaxsched.dispatch.precision import NOT_DUE, Precise
 
 
 def _open(fleet: FleetArrays, state: State, started: Array, in_service: Array) -> Array:

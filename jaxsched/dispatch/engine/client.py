@@ -7,11 +7,11 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays, RetryArrays
 from jaxsched.dispatch.engine.heap import Node
+from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, Precise
 from jaxsched.dispatch.engine.service import progressed, store
 from jaxsched.dispatch.engine.state import CLIENT_TIMEOUT, QUEUE_TIMEOUT, RETRY, Attempt, Event, Retries, State, Timers
 from jaxsched.dispatch.engine.tables import NONE, count, select
 from jaxsched.dispatch.policies.policy import ROUNDING
-from jaxsched.dispatch.precision import NEVER, NOT_DUE, Precise
 from jaxsched.runtime import draws
 
 WHOLE_RETRY = 1 - 1e-6  # so that ten budgets of 0.1 make one, however they round

@@ -14,9 +14,9 @@ from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.backlogs import pace
 from jaxsched.dispatch.engine.discipline import Served, Visit
 from jaxsched.dispatch.engine.heap import Heaps, Node
+from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NONE, ZERO, get, put, row_if, select, table_of, when
 from jaxsched.dispatch.policies.policy import Observation
-from jaxsched.dispatch.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 
 

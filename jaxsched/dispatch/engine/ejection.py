@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import EjectionArrays
+from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import ZERO, count, get, put, row_if, select, table_of
-from jaxsched.dispatch.precision import NEVER, NOT_DUE, NOUGHT, Precise
 
 
 class Ejection(NamedTuple):

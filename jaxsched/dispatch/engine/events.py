@@ -21,6 +21,7 @@ from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.loop import Carry, OnEnd, Stream
 from jaxsched.dispatch.engine.outages import Outages
 from jaxsched.dispatch.engine.outcome import COMPLETED
+from jaxsched.dispatch.engine.precision import NOT_DUE, NOUGHT, Precise
 from jaxsched.dispatch.engine.state import (
     ARRIVAL,
     CHANGE,
@@ -42,7 +43,6 @@ from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, FreeRows, get, row_i
 from jaxsched.dispatch.engine.usage import Activity, Usage, Used
 from jaxsched.dispatch.engine.view import Finished, View
 from jaxsched.dispatch.policies.policy import Observation
-from jaxsched.dispatch.precision import NOT_DUE, NOUGHT, Precise
 from jaxsched.dispatch.workloads.jobs import JobFields
 
 

@@ -12,10 +12,10 @@ from jaxsched.dispatch.engine.backlogs import NO_JOB, Slots, pace
 from jaxsched.dispatch.engine.fifo_queues import Queues
 from jaxsched.dispatch.engine.loop import Carry, OnEnd, Stream
 from jaxsched.dispatch.engine.outcome import COMPLETED, REJECTED, TIMED_OUT, Ended, Outcome
+from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NO, count, get, put, row_if, select, when
 from jaxsched.dispatch.engine.view import Finished, View, observation
 from jaxsched.dispatch.policies.policy import ROUNDING, Observation
-from jaxsched.dispatch.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.workloads.jobs import JobFields
 
 

@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.backlogs import NO_JOB
+from jaxsched.dispatch.engine.precision import NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NONE, ZERO, FreeRows, first_marked, get, put, row_if, table_of
 from jaxsched.dispatch.engine.view import Finished
-from jaxsched.dispatch.precision import NOUGHT, Precise
 
 
 class Entry(NamedTuple):

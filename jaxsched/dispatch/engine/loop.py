@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.outcome import Ended
+from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NO, YES, ZERO, when
 from jaxsched.dispatch.policies.policy import INDEX_BITS, Observation
-from jaxsched.dispatch.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.runtime import draws
 

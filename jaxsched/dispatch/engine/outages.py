@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import OutageArrays
+from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, Precise
 from jaxsched.dispatch.engine.tables import NONE, first_marked, get, put, select, table_of
-from jaxsched.dispatch.precision import NEVER, NOT_DUE, Precise
 from jaxsched.runtime import draws
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsched.dispatch.analysis.totals import BINS
 from jaxsched.dispatch.engine import changes
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.fifo import Fifo
@@ -15,7 +16,6 @@ from jaxsched.dispatch.engine.loop import Engine, Stream, run
 from jaxsched.dispatch.engine.outcome import Ended
 from jaxsched.dispatch.engine.tables import ZERO, get, when
 from jaxsched.dispatch.engine.tally import Counting, Log, Sums, Tally
-from jaxsched.dispatch.metrics import BINS
 from jaxsched.dispatch.policies.policy import Act, Observation
 from jaxsched.dispatch.workloads.generated import Law, Rates, draw_job
 from jaxsched.dispatch.workloads.jobs import Job, with_estimate

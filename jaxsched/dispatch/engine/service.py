@@ -11,9 +11,9 @@ from jaxtyping import Array
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.discipline import Discipline, Served, Visit
 from jaxsched.dispatch.engine.heap import Node
+from jaxsched.dispatch.engine.precision import NEVER, Precise
 from jaxsched.dispatch.engine.state import Progress, State
 from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, count, first_marked, get, put, row_if, select, when
-from jaxsched.dispatch.precision import NEVER, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 
 

@@ -11,10 +11,10 @@ from jaxsched.dispatch.engine.ejection import Ejection
 from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.loop import Stream
 from jaxsched.dispatch.engine.outages import Outages
+from jaxsched.dispatch.engine.precision import Precise
 from jaxsched.dispatch.engine.tables import NONE, FreeRows
 from jaxsched.dispatch.engine.usage import Activity, Usage
 from jaxsched.dispatch.engine.view import Finished
-from jaxsched.dispatch.precision import Precise
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.runtime import draws
 

@@ -7,12 +7,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxsched.dispatch.analysis.totals import BINS, FIRST_BIN, SHIFT
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.outcome import COMPLETED, FAILED, REJECTED, TIMED_OUT, Ended, Outcome
+from jaxsched.dispatch.engine.precision import NOUGHT
 from jaxsched.dispatch.engine.tables import ZERO, count, put, row_if, table_of, when
-from jaxsched.dispatch.metrics import BINS, FIRST_BIN, SHIFT
 from jaxsched.dispatch.policies.policy import ROUNDING
-from jaxsched.dispatch.precision import NOUGHT
 
 COUNTS = ("jobs", "successes", "rejected", "timed_out", "failed", "early_completed")
 TIMES = ("wait", "work", "early_response")

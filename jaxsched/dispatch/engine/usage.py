@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.discipline import Served
+from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import ZERO, get, put
-from jaxsched.dispatch.precision import NEVER, NOT_DUE, NOUGHT, Precise
 
 MOST_SAMPLES = 1024
 SAMPLED = ("moment", "paid", "in_service", "busy", "jobs", "attempts")

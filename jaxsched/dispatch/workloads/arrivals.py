@@ -5,6 +5,7 @@ None depends on earlier draws, so any part of a stream can be drawn on its own.
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from jaxtyping import Array
 from jaxsched.runtime import draws
 
 BURST_JOBS = 100
+CYCLE_POINTS = 2**14  # enough for the steepest cycle's factors to be right to 0.1%
 
 Bits = Callable[[Array], Array]  # a random word from a counter
 
@@ -49,17 +51,23 @@ def calm_in_chain(bits: Bits, index: Array, chances: Array) -> Array:
     return lax.fori_loop(np.int32(0), np.int32(levels), halve, (start, left, right))[1]  # type: ignore[no-any-return]
 
 
-def cycle_factor(index: Array, amplitude: ArrayLike, cycle_jobs: ArrayLike) -> Array:
-    """The factor on the mean gap under a rate of 1 + `amplitude` x sin(2 pi t / period), when the job is expected.
+@lru_cache(16)
+def cycle_factors(amplitude: float) -> np.ndarray:
+    """The factor on the mean gap under a rate of 1 + `amplitude` x sin(2 pi t / period), at even shares of its jobs.
 
     With the angle counted from the trough, the jobs expected so far are angle - amplitude x sin(angle). That is
     Kepler's equation, which Newton's method solves from pi for any amplitude below 1.
     """
-    share = ((index % cycle_jobs).astype(jnp.float32) + 0.5) / jnp.asarray(cycle_jobs, jnp.float32)
-    expected = (2 * math.pi * share + math.pi / 2 - amplitude) % (2 * math.pi)
+    expected = (np.linspace(0, 2 * math.pi, CYCLE_POINTS + 1) + math.pi / 2 - amplitude) % (2 * math.pi)
+    angle = np.full_like(expected, math.pi)
+    for _ in range(10):
+        angle -= (angle - amplitude * np.sin(angle) - expected) / (1 - amplitude * np.cos(angle))
+    return (1 / (1 - amplitude * np.cos(angle))).astype(np.float32)
 
-    def improved(_: Array, angle: Array) -> Array:
-        return angle - (angle - amplitude * jnp.sin(angle) - expected) / (1 - amplitude * jnp.cos(angle))
 
-    angle = lax.fori_loop(0, 10, improved, jnp.full_like(expected, math.pi))
-    return 1 / (1 - amplitude * jnp.cos(angle))
+def cycle_factor(index: Array, factors: ArrayLike, cycle_jobs: ArrayLike) -> Array:
+    """Between the two of the `cycle_factors` that are nearest to the job's place in its cycle."""
+    place = (lax.rem(index, cycle_jobs).astype(jnp.float32) + 0.5) / jnp.asarray(cycle_jobs, jnp.float32) * CYCLE_POINTS
+    before = jnp.minimum(place.astype(jnp.int32), CYCLE_POINTS - 1)
+    low, high = lax.dynamic_slice_in_dim(jnp.asarray(factors), before, 2, allow_negative_indices=False)
+    return low + (place - before) * (high - low)  # type: ignore[no-any-return]

@@ -68,7 +68,7 @@ class Rates(NamedTuple):
     thresholds: ArrayLike  # [types - 1]: cumulative shares
     burstiness: ArrayLike | None
     bridge_chances: ArrayLike | None = None  # for Markov-modulated bursts
-    cycle: tuple[ArrayLike, ArrayLike] | None = None  # its amplitude and its jobs
+    cycle: tuple[ArrayLike, ArrayLike] | None = None  # its `cycle_factors` and its jobs
     tokens: TokenRates | None = None
 
 
@@ -325,7 +325,9 @@ class Workload:
         return self.generator or self.lengths
 
     def rates(self) -> Rates:
-        cycle_jobs = round(self.rate * self.cycle_seconds)
+        cycle = None
+        if self.cycle_amplitude:
+            cycle = arrivals.cycle_factors(self.cycle_amplitude), np.int32(round(self.rate * self.cycle_seconds))
         return Rates(
             mean_gap=np.float32(1 / self.rate),
             mean_length=np.float32(self.mean_length),
@@ -334,7 +336,7 @@ class Workload:
             thresholds=np.cumsum(self._shares())[:-1].astype(np.float32),
             burstiness=None if self.burstiness == 1 else np.float32(self.burstiness),
             bridge_chances=None if self.burst_jobs is None else arrivals.bridge_chances(self.burst_jobs),
-            cycle=(np.float32(self.cycle_amplitude), np.int32(cycle_jobs)) if self.cycle_amplitude else None,
+            cycle=cycle,
             tokens=self._token_rates(),
         )
 

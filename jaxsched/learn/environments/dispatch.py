@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 
 from jaxsched.dispatch.analysis.load import with_defaults
 from jaxsched.dispatch.engine.choice import most_held
-from jaxsched.dispatch.machines import slowdowns
 from jaxsched.dispatch.model.checks import MAX_HELD_JOBS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.model.machines import slowdowns
 from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.dispatch.workloads.generated import Workload, draw_job
 from jaxsched.dispatch.workloads.jobs import Job, with_estimate

@@ -19,11 +19,11 @@ from jaxsched.dispatch.engine.llm import replica as replicas
 from jaxsched.dispatch.engine.llm.cache import Cache, Place
 from jaxsched.dispatch.engine.llm.replica import NO_TIME, Batch, Replica, Request, Setup, Stacks, Tables, as_float
 from jaxsched.dispatch.engine.llm.run import Run
+from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, count, get, put, row_if, select, table_of, when
 from jaxsched.dispatch.model.llm.server import Server
 from jaxsched.dispatch.model.operations import METRICS
 from jaxsched.dispatch.policies.policy import Observation
-from jaxsched.dispatch.precision import NEVER, NOUGHT, Precise
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.prefixes import ROOT
 

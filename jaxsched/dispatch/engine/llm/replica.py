@@ -15,9 +15,9 @@ from jaxtyping import Array
 from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.llm.cache import Cache, Place
 from jaxsched.dispatch.engine.llm.run import Run
+from jaxsched.dispatch.engine.precision import NOUGHT, Precise
 from jaxsched.dispatch.engine.tables import NONE, ZERO, get, put, row_if, select, when
 from jaxsched.dispatch.model.llm.server import Server
-from jaxsched.dispatch.precision import NOUGHT, Precise
 
 NO_TIME = np.float32(0)
 DECODING, PREEMPTED = 0, -1  # values of `Request.to_prefill`
