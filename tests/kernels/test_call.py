@@ -75,6 +75,9 @@ def test_under_vmap_in_a_scan_and_in_another_kernel(axes, streams):
     [
         (lambda x: jnp.fft.fft(x).real, "the type complex64"),
         (lax.lgamma, "the primitive lgamma"),
+        (lambda x: x.at[1].apply(jnp.sqrt), "`.at\\[\\].apply`"),
+        (lambda x: jax.random.bits(jax.random.key(x[0].astype(int), impl="rbg")) * 0, "the type key<rbg>"),
+        (lambda x: lax.platform_dependent(x, tpu=jnp.sin, cpu=jnp.cos), "`platform_dependent` without a default"),
         (lambda x: jax.debug.callback(len, x) or x, "the side effect of debug_callback"),
     ],
 )
@@ -83,6 +86,25 @@ def test_what_the_tables_lack_runs_through_xla_with_one_line(function, lack):
     with pytest.warns(NoKernelWarning, match=f"kernels lack {lack}, so XLA runs") as caught:
         np.testing.assert_array_equal(jax.jit(kernel(function))(rows), jax.jit(jax.vmap(function))(rows))
     assert len(caught) == 1
+
+
+def test_unusual_functions():
+    def function(x):
+        with jax.threefry_partitionable(False):
+            bits = jax.random.bits(jax.random.key(x[0]), (3,))
+        lax.while_loop(lambda _: x[0] < 0, lambda nothing: nothing, ())
+        for _ in range(1100):
+            x = lax.rev(x, [0])
+        return bits, lax.platform_dependent(x, tpu=jnp.negative, default=jnp.abs)
+
+    assert_as_xla(function, COUNTS[:5, :3], lanes=(4,))
+
+
+def test_derivatives_and_running_without_jit():
+    rows, cube = np.float32(COUNTS[:5, :3]), kernel(lambda x, n: (x**3 * n).sum())
+    np.testing.assert_array_equal(jax.grad(lambda x: cube(x, np.full(5, 2)).sum())(rows), 6 * rows**2)
+    with jax.disable_jit():
+        np.testing.assert_array_equal(cube(rows, np.ones(5)), (rows**3).sum(1))
 
 
 def test_other_accelerators_get_plain_xla_and_a_gpu_gets_one_call():

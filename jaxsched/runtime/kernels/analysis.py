@@ -57,7 +57,7 @@ def _prune(step: Step, live: set[Var]) -> None:
     step.outputs, step.carried = list(compress(step.outputs, kept)), list(compress(step.carried, kept))
     if step.name == "while":
         step.inputs = list(compress(step.inputs, kept))
-    for inner in step.blocks[step.name == "while" :]:
+    for inner in step.blocks[1:] if step.name == "while" else step.blocks:  # a loop's test keeps its one result
         inner.outputs = list(compress(inner.outputs, kept))
 
 

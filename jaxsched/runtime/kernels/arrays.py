@@ -18,7 +18,8 @@ ZERO = constant(0)
 
 def _derived(scope: Scope, out: Var, at: Callable[[Index], Value], *sources: Array, slow: bool = False) -> Array:
     buffers, depth = frozenset(reads(sources)), max((source.depth for source in sources), default=0)
-    return Array(out.shape, out.dtype, out in scope.varying, at, buffers, buffers, depth + slow * (CHEAP + 1))
+    depth, nesting = depth + slow * (CHEAP + 1), 1 + max((source.nesting for source in sources), default=0)
+    return Array(out.shape, out.dtype, out in scope.varying, at, buffers, buffers, depth, nesting)
 
 
 def merged(*parts: tuple[Sequence[int], Sequence[Value]]) -> Index:

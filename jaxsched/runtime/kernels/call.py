@@ -17,13 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from jaxsched.runtime.devices import on_cpu
 from jaxsched.runtime.kernels import cpu, cuda
 from jaxsched.runtime.kernels.analysis import analysed
 from jaxsched.runtime.kernels.module import Module, build
 from jaxsched.runtime.kernels.program import Program, Unsupported
+from jaxsched.runtime.kernels.rewrites import in_turn
 
 FEWEST_IN_LANES = 4  # streams
 MOST_IN_LANES = 2**20  # bytes of a stream's inputs, or of its results: lanes work on copies, and one lane in place
@@ -45,9 +46,6 @@ class Function:
     def __call__(self, *arrays: Array) -> list[Array]:
         constants = len(self.jaxpr.constvars)
         return jax.core.eval_jaxpr(self.jaxpr, arrays[:constants], *arrays[constants:])
-
-    def in_turn(self, mapped: Sequence[bool], *arrays: Array) -> list[Array]:
-        return _in_turn(self, mapped, arrays)
 
 
 @dataclass
@@ -79,6 +77,7 @@ def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None 
     """`jax.vmap(function, in_axes)`, in which each stream takes only its own branches. Every axis is 0 or None.
 
     `lanes` is the most streams that a CPU runs together, a power of two; by default, as many as its vectors hold.
+    Call the result inside `jit`: outside, it is compiled anew each time.
     """
     name = getattr(getattr(function, "func", function), "__name__", "a function")
 
@@ -94,7 +93,7 @@ def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None 
             merged = dict(enumerate(leaves)) | dict(zip(own, rows, strict=True))
             return function(*jax.tree.unflatten(layout, merged.values()))
 
-        if _trial.enabled:
+        if _trial.enabled and not jax.config.values["jax_disable_jit"]:
             rows = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=jax.typeof(x).weak_type) for x in own.values()]
             traced, shapes = jax.make_jaxpr(one, return_shape=True)(*rows)
             try:
@@ -109,13 +108,6 @@ def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None 
         return jax.vmap(one)(*own.values())
 
     return over_streams
-
-
-def _in_turn(function: Callable[..., Any], mapped: Sequence[bool], arrays: Sequence[Array]) -> Any:
-    def one(rows: dict[int, Array]) -> Any:
-        return function(*(rows.get(place, array) for place, array in enumerate(arrays)))
-
-    return lax.map(one, {place: array for place, array in enumerate(arrays) if mapped[place]})
 
 
 def _results(*arrays: Any, function: Function, mapped: tuple[bool, ...], **_: Any) -> list[Any]:
@@ -140,7 +132,7 @@ def _run(target: Any, *arrays: Array, function: Function, mapped: tuple[bool, ..
     """The operation on a `target`, which is the module `cpu` or `cuda`, or None for XLA."""
     avals, program = _results(*arrays, function=function, mapped=mapped), function.program
     streams = arrays[mapped.index(True)].shape[0]
-    lanes = _trial.lanes or _lanes(program, mapped, streams, lanes) if target is cpu else 1
+    lanes = (_trial.lanes or _lanes(program, mapped, streams, lanes)) if target is cpu else 1
     if (
         not (target and streams and avals)
         or max(var.size for var in program.dependents or program.inputs) * lanes > LARGEST
@@ -156,20 +148,23 @@ def _run(target: Any, *arrays: Array, function: Function, mapped: tuple[bool, ..
     return [wrap(result) if _is_key(aval) else result for result, aval in zip(results, avals, strict=True)]
 
 
-def _probe(start: Array) -> tuple[Array, Array]:
-    """A loop whose length differs between threads, with an update in place."""
+def _probe(start: Array, counts: Array, odd: Array) -> tuple[Array, Array, Array]:
+    """A loop whose length differs between threads, with shared flags, an update in place and a temporary array."""
 
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jnp.where(state[0] % 2, 3 * state[0] + 1, state[0] // 2), state[1].at[state[0] % 99].add(1.0)
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        n, counts, visits = state
+        return jnp.where(odd[n % 2], 3 * n + 1, n // 2), counts.at[n % 99].add(1.0), visits.at[n % 77].add(n)
 
-    return lax.while_loop(lambda state: state[0] > 1, step, (start, jnp.zeros(99, np.float32)))
+    _, counts, visits = lax.while_loop(lambda state: state[0] > 1, step, (start, counts, jnp.zeros(77, np.int32)))
+    return counts, visits.max(), visits[3] > 0
 
 
 def _probe_agrees(device: Any) -> bool:
-    starts = jax.device_put(np.arange(1, 200, dtype=np.int32), device)
-    jaxpr = jax.make_jaxpr(_probe)(np.int32(1)).jaxpr
-    run = partial(_run, function=Function("probe", jaxpr, analysed(jaxpr)), mapped=(True,), lanes=1)
-    return all(map(np.array_equal, jax.jit(partial(run, cuda))(starts), jax.jit(partial(run, None))(starts)))
+    starts, counts = np.arange(1, 200, dtype=np.int32), np.arange(199 * 99, dtype=np.float32).reshape(199, 99)
+    arrays = jax.device_put((starts, counts, np.array([False, True])), device)
+    jaxpr = jax.make_jaxpr(_probe)(starts[0], counts[0], arrays[2]).jaxpr
+    run = partial(_run, function=Function("probe", jaxpr, analysed(jaxpr)), mapped=(True, True, False), lanes=1)
+    return all(map(np.array_equal, jax.jit(partial(run, cuda))(*arrays), jax.jit(partial(run, None))(*arrays)))
 
 
 @cache
@@ -194,7 +189,7 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any)
     first = mapped.index(True)
     size, streams = len(arrays[batched.index(True)]), arrays[first].shape[batched[first]]
     if on_cpu() and streams >= FEWEST_IN_LANES and any(b and not m for b, m in zip(batched, mapped, strict=True)):
-        results = _in_turn(partial(_kernel.bind, **params), batched, arrays)
+        results = in_turn(partial(_kernel.bind, **params), batched, arrays)
         return results, [0] * len(results)
 
     def merged(array: Array, is_batched: bool, is_mapped: bool) -> Array:
@@ -207,13 +202,21 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any)
     return [result.reshape(size, streams, *result.shape[1:]) for result in results], [0] * len(results)
 
 
+def _on_gpu(*arrays: Array, **params: Any) -> list[Array]:
+    return _run(cuda if _cuda_works() else None, *arrays, **params)
+
+
+def _differentiated(arrays: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    """Derivatives go through XLA."""
+    return jax.jvp(partial(_run, None, **params), tuple(arrays), tuple(map(ad.instantiate_zeros, tangents)))
+
+
 _kernel = Primitive("kernel")
 _kernel.multiple_results = True
 _kernel.def_abstract_eval(_results)
 _kernel.def_impl(lambda *arrays, **params: jax.jit(partial(_kernel.bind, **params))(*arrays))
 batching.primitive_batchers[_kernel] = _batched
+ad.primitive_jvps[_kernel] = _differentiated
 mlir.register_lowering(_kernel, mlir.lower_fun(partial(_run, None)))
 mlir.register_lowering(_kernel, mlir.lower_fun(partial(_run, cpu)), platform="cpu")
-mlir.register_lowering(
-    _kernel, mlir.lower_fun(lambda *arrays, **more: _run(_cuda_works() and cuda, *arrays, **more)), platform="cuda"
-)
+mlir.register_lowering(_kernel, mlir.lower_fun(_on_gpu), platform="cuda")

@@ -68,9 +68,12 @@ class Steps(list[Step]):
             return self.call(next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), inputs)
         if name in IDENTITIES or (name == "convert_element_type" and inputs[0].dtype == params["new_dtype"]):
             return inputs
-        if (replacement := rewritten(equation)) is not None:
-            return self.call(replacement, inputs)
         outputs = [variable(var.aval) for var in equation.outvars]
+        if (replacement := rewritten(equation)) is not None:
+            results = self.call(replacement, inputs)
+            if [(var.shape, var.dtype) for var in results] != [(var.shape, var.dtype) for var in outputs]:
+                raise Unsupported(f"this form of {name}")
+            return results
         step = Step(name, inputs, outputs, params, origin=equation.source_info)
         control: dict[str, Any] = {"cond": self._cond, "while": self._while, "scan": self._scan}
         if name in control:
@@ -86,7 +89,8 @@ class Steps(list[Step]):
         return [first if others and all(one is first for one in others) else out for out, first, *others in results]
 
     def _while(self, step: Step, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, **_: Any) -> list[Var]:
-        fixed, step.inputs = step.inputs[: -len(step.outputs)], step.inputs[-len(step.outputs) :]
+        constants = len(step.inputs) - len(step.outputs)
+        fixed, step.inputs = step.inputs[:constants], step.inputs[constants:]
         step.carried = [var.like() for var in step.outputs]
         step.blocks = [
             _block(cond_jaxpr, fixed[:cond_nconsts] + step.carried),

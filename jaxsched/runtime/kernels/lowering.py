@@ -11,14 +11,15 @@ from jaxsched.runtime.kernels.program import Block, Step, Var
 from jaxsched.runtime.kernels.reductions import REDUCTIONS
 from jaxsched.runtime.kernels.scope import CHEAP, Scope, reads
 
-DEEPEST = 100  # a longer chain of elementwise steps is cut, for the sake of Python's stack
+DEEPEST = 100  # a longer chain of steps that store nothing is cut, for the sake of Python's stack
 
 
 def lower(scope: Scope, block: Block) -> list[Array]:
     for step in block.steps:
         scope.origin = step.origin or scope.origin
         for var in step.inputs + step.free:
-            if var in scope.values and scope.values[var].depth > (CHEAP if var in block.shared else DEEPEST):
+            array = scope.values.get(var)
+            if array and (array.nesting > DEEPEST or (array.depth > CHEAP and var in block.shared)):
                 scope.own(var)
         if step.blocks:
             (_loop if step.name == "while" else _branch)(scope, step)
@@ -110,7 +111,8 @@ def _loop(scope: Scope, step: Step) -> None:
     homes = {place: scope.own(var) for place, var in enumerate(step.carried) if var.size > 1}
     pinned = reads(array for var, array in scope.values.items() if var not in step.carried)
 
-    # The loop carries the running lanes, each scalar as its blocks see it, and each as it was when a lane left.
+    # The loop carries the running lanes, and then a slot for each scalar, by its place and whether it varies. A counter
+    # that the running lanes share has two slots: the scalar that the blocks see, and its value as each lane left.
     places = [place for place, var in enumerate(step.carried) if var.size == 1]
     slots = {
         (place, var in scope.varying): var for place in places for var in (step.outputs[place], step.carried[place])

@@ -42,6 +42,7 @@ class Array:
     reads: frozenset[Buffer] = frozenset()
     shuffled: frozenset[Buffer] = frozenset()  # those that it reads elsewhere than at the element's own position
     depth: int = 0  # roughly the operations on the longest path to an element
+    nesting: int = 0  # the calls of `at` that computing an element takes, one within another
     buffer: Buffer | None = None  # the one that holds exactly its elements
 
     @property
@@ -72,7 +73,8 @@ def _position(code: Code, shape: Sequence[int], index: Index) -> tuple[Value, Va
     for at, length, stride in zip(index, shape, strides(shape), strict=True):
         if length > 1:
             parts[at.varying] = code.offset(parts[at.varying], at, stride)
-            ranges += [range(0, length * stride, stride)] * at.varying
+            if at.varying:
+                ranges.append(range(0, length * stride, stride))
     few = math.prod(map(len, ranges)) <= SELECTED
     return parts[0], parts[1], [sum(some) for some in itertools.product(*ranges)] if few else None
 

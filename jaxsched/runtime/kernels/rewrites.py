@@ -140,6 +140,22 @@ def _counters(shape: tuple[int, ...], **_: Any) -> tuple[Array, Array]:
     return jnp.zeros(shape, np.uint32), jnp.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
 
 
+def in_turn(function: Callable[..., Any], mapped: Sequence[bool], arrays: Sequence[Array]) -> Any:
+    """A loop over the first axis of the `mapped` arrays."""
+
+    def one(rows: dict[int, Array]) -> Any:
+        return function(*(rows.get(place, array) for place, array in enumerate(arrays)))
+
+    return lax.map(one, {place: array for place, array in enumerate(arrays) if mapped[place]})
+
+
+def _default_platform(platforms: Sequence[Any]) -> Any:
+    """A kernel is the same for all platforms, so of a `platform_dependent` it takes the default."""
+    if None not in platforms:
+        raise Unsupported("`platform_dependent` without a default")
+    return np.int32(platforms.index(None))
+
+
 def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *arrays, **_: function(*arrays)
 
@@ -185,14 +201,14 @@ IN_JAX: dict[str, Callable[..., Any]] = {
     "unstack": lambda x, axis: [lax.index_in_dim(x, at, axis, keepdims=False) for at in range(x.shape[axis])],
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions).reshape(new_sizes),
     "empty": lambda shape, dtype, **_: jnp.zeros(shape, dtype),
-    "platform_index": lambda platforms: np.int32(next((at for at, some in enumerate(platforms) if not some), 0)),
+    "platform_index": _default_platform,
     "random_seed": lambda seeds, **_: _keys(threefry_prng_impl.seed, seeds),
     "random_split": lambda keys, shape, **_: _keys(lambda key: threefry_prng_impl.split(key, shape), keys),
     "random_fold_in": lambda keys, numbers, **_: _keys(threefry_prng_impl.fold_in, keys, numbers),
     "random_bits": _random_bits,
     "threefry2x32": lambda k0, k1, x0, x1: draws.threefry((k0, k1), x0, x1),
     "iota_2x32_shape": _counters,
-    "kernel": lambda *arrays, function, mapped, **_: function.in_turn(mapped, *arrays),
+    "kernel": lambda *arrays, function, mapped, **_: in_turn(function, mapped, arrays),
 }
 
 
@@ -207,9 +223,13 @@ def rewritten(equation: Any) -> Any:
         return jax.make_jaxpr(partial(equation.primitive.to_lojax, **params))(*map(_like, avals))
     if name == "bitcast_convert_type" and equation.outvars[0].aval.shape != avals[0].shape:
         raise Unsupported("a bitcast between types of different sizes")
-    if name == "rem" and avals[0].dtype.kind != "f" or name == "reshape" and params["dimensions"] is None:
+    if name == "scatter" and params["update_jaxpr"] is not None:
+        raise Unsupported("`.at[].apply`")
+    as_it_is = (name == "rem" and avals[0].dtype.kind != "f") or (name == "reshape" and params["dimensions"] is None)
+    if as_it_is or name not in IN_JAX:
         return None
-    return _traced(name, avals, tuple(params.items()), jax.threefry_partitionable.value) if name in IN_JAX else None
+    with equation.ctx.manager:  # the settings under which it was traced decide a key's random bits
+        return _traced(name, avals, tuple(params.items()), jax.threefry_partitionable.value)
 
 
 @lru_cache(1024)

@@ -86,8 +86,10 @@ class Scope:
             if buffer.writable and (buffer.dtype, buffer.size, buffer.varying) == wanted
         ]
         if array.buffer in usable and all(value.buffer is not array.buffer for value in others.values()):
+            # It keeps its buffer, and the arrays that would be computed from that are computed now.
             self.values |= {other: self.copy(value) for other, value in others.items() if array.buffer in value.reads}
         else:
+            # It is written out, over an operand that nothing else reads if it has one.
             taken = reads(others.values())
             spare = [held(self.code, buffer, var.shape) for buffer in usable if buffer not in taken]
             self.values[var] = self.fill(spare[0] if spare else self.allocate(var, varying), array)
