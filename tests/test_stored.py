@@ -55,13 +55,21 @@ def test_a_dispatch_run_acts_as_when_it_was_stored(name):
     assert js.compare(DATA / name).rows[0]["success_rate"] == pytest.approx(stored["success_rate"], abs=0.003)
 
 
-@pytest.mark.parametrize("name", ["run-format-1-ppo", "run-format-1-grid"])
+@pytest.mark.parametrize("name", ["run-format-1-ppo", "run-format-1-grid", "run-format-2-ppo"])
 def test_each_policy_of_a_run_gives_its_stored_figures(name):
     stored = pd.read_csv(DATA / name / "expected.csv")
     found = js.compare(DATA / name, js.Workload(jobs=200), streams=4, breakdown=False).table()
     assert [Path(policy).name for policy in found["policy"]] == list(stored["policy"])
     np.testing.assert_allclose(found["success_rate"], stored["success_rate"], atol=0.003)
     np.testing.assert_allclose(found["mean_response"], stored["mean_response"], rtol=0.003)
+
+
+def test_a_runs_log_opens_whole():
+    stored, found = (
+        pd.read_csv(DATA / "run-format-2-ppo/log.csv"),
+        pd.DataFrame(js.load_run(DATA / "run-format-2-ppo").log),
+    )
+    pd.testing.assert_frame_equal(found.drop(columns="policy"), stored.drop(columns="policy"))
 
 
 @pytest.mark.short
@@ -85,11 +93,11 @@ def test_labels_are_read_and_not_made_again(sample, monkeypatch, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["airl", "scorer", "ppo", "selector", "online"])
+@pytest.mark.parametrize("name", ["1-airl", "1-scorer", "1-ppo", "1-selector", "1-online", "2-scorer", "2-selector"])
 def test_an_unfinished_run_goes_on_from_its_checkpoint(sample, name):
-    folder, steps = sample(f"unfinished-format-1-{name}"), []
+    folder, steps = sample(f"unfinished-format-{name}"), []
     before = load_arrays(folder / "checkpoint.safetensors")
-    result = TRAININGS[name](folder, resume=True, progress=lambda done, total: steps.append(done))
+    result = TRAININGS[name.partition("-")[2]](folder, resume=True, progress=lambda done, total: steps.append(done))
     assert steps[0] == 2 and not (folder / "checkpoint.safetensors").exists()
     if "history/success_rate" in before:
         assert result.curves[0]["loss"] == before["history/loss"][0, 0] and len(result.policies) == 1

@@ -1,7 +1,6 @@
 """Frozen dispatch policies on unseen jobs: AIRL, PPO and the scorer, beside the best rules."""
 
 import os
-import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,9 +36,7 @@ def paper(share: float, io: int, machines: int = 10) -> tuple[jaxsched.Workload,
 def over_seeds(agent: str, count: int, settings: Sequence[tuple[float, int]], streams: int) -> Rows:
     rows = []
     for share, io in settings:
-        start = time.perf_counter()
         training = jaxsched.train_dispatch(agent, *paper(share, io), seeds=count)
-        seconds = time.perf_counter() - start
         seeds = jaxsched.compare(training, *paper(share, io), streams=streams, breakdown=False).rows[0]["per_seed"]
         success, response = ([seed[name] for seed in seeds] for name in ("success_rate", "mean_response"))
         rows.append({"io_share": share, "io_machines": io, "seeds": len(seeds), "median_success": np.median(success)})
@@ -47,7 +44,6 @@ def over_seeds(agent: str, count: int, settings: Sequence[tuple[float, int]], st
             "median_response": np.median(response),
             "least_success": min(success),
             "most_success": max(success),
-            "training_seconds": seconds,
         }
     return rows
 
