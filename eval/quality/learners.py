@@ -22,9 +22,9 @@ TRACES: dict[str, dict[str, Any]] = {
         "speed": 50,
         "time_unit": "ms",
     },
-    "NASA-iPSC-1993-3.1-cln.swf.gz": {},
-    "hpc2n.swf": {},
-    "easy_mediumWL_smallPF.swf": {},
+    "NASA-iPSC-1993-3.1-cln.swf.gz": {"widths": False},
+    "hpc2n.swf": {"widths": False},
+    "easy_mediumWL_smallPF.swf": {"widths": False},
 }
 
 

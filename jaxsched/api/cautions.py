@@ -77,9 +77,13 @@ def cautions(source: Workload | Trace, fleet: Fleet, config: RunConfig, is_long:
 
 
 def oversized(rows: Sequence[Row]) -> list[str]:
-    """A caution if some requests could not fit a replica."""
+    """A caution if some requests could not fit a replica, or some tasks the fleet."""
     if not (most := max((row.get("too_large") or 0 for row in rows), default=0)):
         return []
+    if "bounded_slowdown" in rows[0]:
+        return [
+            f"the queue rejected {counted(max(round(most), 1), 'task')} that needed more slots than the fleet has up"
+        ]
     requests = counted(max(round(most), 1), "request")
     return [f"a replica rejected {requests} whose input and output together can never fit its KV cache (kv_tokens)"]
 

@@ -21,6 +21,7 @@ from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.simulate import Progress, simulate
 from jaxsched.dispatch.workloads.generated import Workload
+from jaxsched.dispatch.workloads.jobs import power_of_two
 from jaxsched.dispatch.workloads.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.report.ranking import rank
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 # Of a long generated stream, only every so many jobs are recorded. Primes keep that out of step with a policy's turns.
 RECORDED_JOBS, STRIDES = 1_000_000, (1, 3, 11, 31, 101)
+FIRST_TASKS = 1024  # of the first stream, which are kept for the Gantt chart
 OUTCOMES_AT_ONCE = 4_000_000
 SAMPLES = 480  # of a fleet that changes, so that an outage of minutes shows in a day
 PADDED_JOBS = 2**17  # up to this many, compiling the event engine takes longer than running it
@@ -91,7 +93,8 @@ def _with_tables(plan: Plan, policies: Sequence[Policy], records: bool, breakdow
         check_number("policies x streams x jobs to record", recorded_jobs, 1, MAX_RECORDS, whole=True)
         config = replace(config, recorded=config.streams)
     elif breakdown and isinstance(source, Workload):
-        stride = next(stride for stride in STRIDES if source.jobs <= stride * RECORDED_JOBS)
+        tasks_each = source.graphs.sizes.max() / 8 + 1 if source.graphs else 1
+        stride = next(stride for stride in STRIDES if source.jobs * tasks_each <= stride * RECORDED_JOBS)
         config = replace(config, recorded=1, record_every=stride)
     if fleet.needs_events and config.streams * source.jobs <= PADDED_JOBS:
         config = replace(config, width=shared_width(policies, fleet))
@@ -99,6 +102,10 @@ def _with_tables(plan: Plan, policies: Sequence[Policy], records: bool, breakdow
     changes = fleet.autoscale or fleet.has_outages or (fleet.client and fleet.client.retries)
     if tables and changes and source.jobs > 1 and (span := arrival_span(source, fleet)) > 0:
         config, tables = replace(config, sample_every=span / SAMPLES), [*tables, "fleet_over_time"]
+    if tables and (graphs := source.graphs):
+        jobs = graphs.sizes[source.graph].sum() if isinstance(source, Trace) else graphs.sizes.max() * source.jobs
+        tasks = min(jobs, MAX_RECORDS) if records else max(graphs.sizes.max(), FIRST_TASKS)
+        config, tables = replace(config, recorded_tasks=power_of_two(tasks)), [*tables, "tasks"]
     return plan._replace(config=config), tables + ["jobs"] * records
 
 
@@ -110,6 +117,7 @@ def _measure(
     ceiling = success_bound(source, fleet, config.streams, config.seed, config.warm_up) if bound else None
     if tables:
         from jaxsched.report.breakdown import break_down  # it imports pandas, which is slow
+        from jaxsched.report.task_table import task_table
 
         streams = [
             source if isinstance(source, Trace) else source.trace(config.seed, stream, every=config.record_every)
@@ -124,7 +132,11 @@ def _measure(
             found.histograms[name] = found.histograms.get(name, 0.0) + totals.histogram.sum(axis=0)
             own_signs.append(Signs.of(totals, plan))
             for kind in tables:
-                table = break_down(kind, streams, totals, fleet, config)
+                table = (
+                    task_table(source, totals, config)
+                    if kind == "tasks"
+                    else break_down(kind, streams, totals, fleet, config)
+                )
                 table.insert(0, "training_seed", policy.seed)
                 table.insert(0, "policy", name)
                 found.frames.setdefault(kind, []).append(table)
@@ -232,9 +244,11 @@ def compare(
     """
     source, fleet = with_defaults(workload, fleet)
     check_suited(source, fleet)
-    named = named_policies(policies, fleet)
+    named = named_policies(policies, fleet, source.graphs)
     same: dict[str, Any] = {"seed": seed, "random_ties": random_ties, "estimate_error": estimate_error, "chunk": chunk}
     config, is_long = run_config(source, streams, fleet, **same), is_long_run(source, fleet)
+    if bound and source.graphs:
+        raise InputError("--bound is for jobs of one task and one slot; leave it out, or pass --no-widths")
     if resamples:
         _check_resamples(resamples, source, fleet)
     settings, notes = describe(source, fleet, config, is_long)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsched.api.long_run import Plan, Queues, Signs, run_to_settle, without_limit
 from jaxsched.api.setting import shared_width
-from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded
+from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded, widest_task
 from jaxsched.dispatch.analysis.run_length import is_open, is_steady, steady_part
 from jaxsched.dispatch.analysis.totals import Counts, Totals
 from jaxsched.dispatch.config import RunConfig
@@ -159,7 +159,8 @@ class Judge:
             verdicts[slo] = [Verdict(used <= slo.limit, used)]
 
         def passes() -> bool:
-            return queues is Queues.BOUNDED and all(one.is_met for some in verdicts.values() for one in some)
+            fits = widest_task(source) <= fleet.slots
+            return fits and queues is Queues.BOUNDED and all(one.is_met for some in verdicts.values() for one in some)
 
         for window in outage_windows(fleet):
             if may_stop and not passes():

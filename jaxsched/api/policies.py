@@ -8,9 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array
 
+from jaxsched.dispatch.engine.tasks.choice import unqueued_keys
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Observation, Policy
+from jaxsched.dispatch.policies.queue import QUEUED
 from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS, NEWER, ROUTERS
+from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.errors import InputError
 from jaxsched.runtime.runs import SETTINGS
 
@@ -42,7 +45,15 @@ class Loaded:
 PolicyLike = str | Path | Policy | Trained | Callable[[Observation], Array]
 
 
-def default_policies(fleet: Fleet) -> tuple[str, ...]:
+def default_policies(fleet: Fleet, graphs: Graphs | None = None) -> tuple[str, ...]:
+    """For jobs with tasks, those that differ from the others on these `graphs`."""
+    is_wide = bool(graphs and graphs.widest.max() > 1)
+    if graphs and (is_wide or graphs.has_several_tasks):
+        queued = ["fcfs", *["easy"] * is_wide, "shortest-first", "least-work"]
+        queued += ["critical-path"] * graphs.has_several_tasks
+        queued += ["fair-share"] * (graphs.has_several_tasks or graphs.user is not None)
+        dispatched = () if is_wide else ("least-request", "earliest-finish")
+        return dispatched if dispatched and unqueued_keys(fleet) else (*queued, *dispatched)
     return LLM_DEFAULTS if fleet.is_llm else EVENT_POLICIES if fleet.needs_events else POLICIES
 
 
@@ -92,7 +103,7 @@ def load_trained(policy: PolicyLike) -> Trained | None:
     folder, _, code = str(policy).rpartition("@")
     if not (folder and ".py:" in code and (Path(folder) / SETTINGS).is_file()):
         folder, code = str(policy), ""
-    if policy in (*POLICIES, *NEWER, *ROUTERS) or not Path(folder).is_dir():
+    if policy in (*POLICIES, *NEWER, *ROUTERS, *QUEUED) or not Path(folder).is_dir():
         return None
     from jaxsched.learn.training import load_run
 
@@ -110,7 +121,7 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
     if callable(policy):
         return [_from_function(policy)]
     if isinstance(policy, str):
-        if built_in := (FIXED | NEWER | ROUTERS).get(policy):
+        if built_in := (FIXED | NEWER | ROUTERS | QUEUED).get(policy):
             return [built_in]
         # Flax and Optax are imported only for a network: they would add a second to every command.
         if policy == "scorer":
@@ -120,5 +131,5 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
         path, _, name = policy.rpartition(":")
         if path.endswith(".py"):
             return [_from_file(path, name)]
-    names = ", ".join([*POLICIES, *NEWER, *ROUTERS])
+    names = ", ".join([*POLICIES, *NEWER, *ROUTERS, *QUEUED])
     raise InputError(f"unknown policy {str(policy)!r}; choose from {names}, a run folder, or FILE.py:NAME")

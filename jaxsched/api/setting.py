@@ -11,6 +11,7 @@ from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.generated import DefaultDeadline, Workload
+from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 from jaxsched.report.words import listed
@@ -19,9 +20,11 @@ DEFAULT_STREAMS, REPLAYS = 64, 32
 WIDTHS = (16, 64, 256, 1024, 4096, MAX_MACHINES)
 
 
-def named_policies(policies: PolicyLike | Sequence[PolicyLike] | None, fleet: Fleet) -> dict[str, list[Policy]]:
-    """Each policy's seeds under a name of its own. None stands for those that suit the fleet."""
-    policies = default_policies(fleet) if policies is None else policies
+def named_policies(
+    policies: PolicyLike | Sequence[PolicyLike] | None, fleet: Fleet, graphs: Graphs | None = None
+) -> dict[str, list[Policy]]:
+    """Each policy's seeds under a name of its own. None stands for those that suit the fleet and the jobs."""
+    policies = default_policies(fleet, graphs) if policies is None else policies
     given = policies if isinstance(policies, list | tuple) else [policies]
     named: dict[str, list[Policy]] = {}
     for index, policy in enumerate(given):
@@ -83,7 +86,7 @@ def describe(
             notes.append(skipped_in_words(reasons))
         if not source.has_deadline and not fleet.is_llm:
             notes.append("There is no deadline, so no success rate; --deadline gives one.")
-        if fleet.most_slots == 1 and all(group.discipline == "fifo" for group in fleet.groups):
+        if fleet.most_slots == 1 and not source.graphs and all(group.discipline == "fifo" for group in fleet.groups):
             notes.append("Each machine runs one job at a time; --slots changes that.")
         if "" in source.types and not fleet.is_llm and any(group.type for group in fleet.groups):
             notes.append("Jobs without a type match every machine; --column type=NAME gives them one.")

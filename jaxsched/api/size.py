@@ -24,6 +24,7 @@ from jaxsched.dispatch.analysis.load import (
     check_suited,
     is_overloaded,
     offered_load,
+    widest_task,
 )
 from jaxsched.dispatch.analysis.run_length import is_open
 from jaxsched.dispatch.analysis.size_bounds import Bound, size_bound
@@ -36,7 +37,7 @@ from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, counted
 from jaxsched.report.results import Row, SizingData
 from jaxsched.report.sizing_tables import sizing_text
-from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES
+from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES, task_figures
 from jaxsched.report.words import duration, listed, percent
 from jaxsched.runtime import devices
 
@@ -122,11 +123,21 @@ def _fewest_that_keep_up(source: Workload | Trace, like: Fleet, most: int) -> in
     return 1 + bisect_left(range(1, most + 1), True, key=lambda size: not is_overloaded(source, fixed.resized(size)))
 
 
-def _figure_names(fleet: Fleet) -> list[str]:
+def _figure_names(fleet: Fleet, source: Workload | Trace) -> list[str]:
     """The figures that a run on this fleet gives."""
     resources = [name for name in RESOURCES if name != "energy_kwh" or fleet.has_watts]
     of_tokens = [*TOKEN_METRICS, *TOKEN_RATES, *CACHE_FIGURES] if fleet.is_llm else []
-    return ["slo_value", "slo_values", "working_fleet", "queues_grow", *METRICS, *COUNTS, *resources, *of_tokens]
+    return [
+        "slo_value",
+        "slo_values",
+        "working_fleet",
+        "queues_grow",
+        *METRICS,
+        *COUNTS,
+        *resources,
+        *of_tokens,
+        *task_figures(source),
+    ]
 
 
 @dataclass(frozen=True)
@@ -156,7 +167,7 @@ class _Range:
         below = search.figures(machines - 1) if machines > search.least else {}
         return {
             **{"machines": machines, "fleet": str(fleet), "price": fleet.price, "headroom": search.headroom(machines)},
-            **{name: figures[name] for name in _figure_names(fleet)},
+            **{name: figures[name] for name in _figure_names(fleet, search.judge.source)},
             "one_below": below if "slo_value" in below else None,
         }
 
@@ -168,7 +179,7 @@ def _cheapest_target(search: TargetSearch, every_target: bool) -> Row:
     figures, above = search.figures(target), [*map(search.figures, search.above(target)[:1])]
     return {
         **{"target": target, "machines": fleet.machines, "fleet": str(fleet)},
-        **{name: figures[name] for name in _figure_names(fleet)},
+        **{name: figures[name] for name in _figure_names(fleet, search.judge.source)},
         "one_above": above[0] if above and "slo_value" in above[0] else None,
     }
 
@@ -211,7 +222,7 @@ def size(
     """
     slos, source = parse_slos(slo), workload or Workload()
     like = fleet or (source.served_by or Fleet.of(1) if isinstance(source, Trace) else Fleet.of(io=5, compute=5))
-    named = named_policies(policies, like)
+    named = named_policies(policies, like, source.graphs)
     check_number("max_machines", max_machines, 1, MAX_MACHINES, whole=True)
     most = max_machines if like.is_llm else min(max_machines, MAX_SLOT_TABLE // like.most_slots)
     _check(slos, source, like, spare, most)
@@ -231,14 +242,21 @@ def size(
     target_searches = {name: TargetSearch(judge, like) for name, judge in judges.items() if follows_target}
 
     rows: list[Row] = []
-    blank = dict.fromkeys(("machines", "fleet", "price", "headroom", *_figure_names(like), "one_below", "note"))
-    blank_autoscaled = dict.fromkeys(("target", "machines", "fleet", *_figure_names(like), "note"))
+    blank = dict.fromkeys(("machines", "fleet", "price", "headroom", *_figure_names(like, source), "one_below", "note"))
+    blank_autoscaled = dict.fromkeys(("target", "machines", "fleet", *_figure_names(like, source), "note"))
     with devices.use(device) as placement, devices.cpu_if_narrow(config.streams, STREAMS_PER_CORE):
         of_jobs = [one for one in slos if one.measure not in ENERGY_UNITS]
         bounds = {one: size_bound(source, like, one, config, most, is_long) for one in of_jobs}
-        working = max(_fewest_that_keep_up(source, like, most), *(bound.fewest_machines for bound in bounds.values()))
+        fitting = bisect_left(range(1, most + 1), widest_task(source), key=lambda size: like.resized(size).slots) + 1
+        working = max(
+            fitting, _fewest_that_keep_up(source, like, most), *(bound.fewest_machines for bound in bounds.values())
+        )
         sizes = _Range(with_spares(working, like, spare), most, every_size, config.streams * source.jobs)
         hopeless = _why_hopeless(bounds)
+        if fitting > most:
+            hopeless = f"no fleet of up to {most:,} machines has the {widest_task(source):,} slots of the widest task"
+        elif fitting > 1:
+            notes.append(f"The widest task needs {counted(fitting, 'machine')}, so no smaller fleet counts as passing.")
 
         def autoscaled(name: str) -> Row:
             if follows_target:

@@ -166,7 +166,7 @@ def sweep(
 
     trainee = _Agent(agent, seeds, hyperparameters or {}, grid) if agent else None
     slowest = max(fleets, key=lambda one: one.needs_events)  # it decides the default policies
-    named = named_policies("earliest-finish" if agent and policies is None else policies, slowest)
+    named = named_policies("earliest-finish" if agent and policies is None else policies, slowest, source.graphs)
     loaded = [*map(Loaded, named.values())]
     if trainee and isinstance(source, Trace):
         notes.append(

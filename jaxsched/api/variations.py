@@ -55,13 +55,24 @@ def changed_source(source: Workload | Trace, values: Mapping[str, Any]) -> Workl
         if speed != 1:
             check_number("the longest length, in seconds at that speed,", source.length.max() / speed, 0, MAX_SECONDS)
             source = replace(source, length=source.length / speed)
+            if source.graphs:
+                graphs = source.graphs.faster(speed)
+                source = replace(source, graphs=graphs, length=graphs.critical_path[source.graph])
     else:
         changes = {field.name: values[field.name] for field in fields(source) if field.name in values}
         if "io_share" in values:
             check_number("io_share", values["io_share"], 0, 1)
             changes["mix"] = {"io": values["io_share"], "compute": 1 - values["io_share"]}
         source = replace(source, **changes)
-        source = replace(source, mean_length=source.mean_length / speed)
+        if (
+            source.graphs
+            and not source.graphs.is_shape
+            and (drawn := changes.keys() & {"lengths", "mean_length", "length_cv"})
+        ):
+            raise InputError(f"{min(drawn)} is for shapes, and these graphs have their own lengths; vary speed")
+        source = replace(
+            source, mean_length=source.mean_length / speed, graphs=source.graphs and source.graphs.faster(speed)
+        )
     return source if load_scale == 1 else source.scaled(load_scale)
 
 

@@ -12,7 +12,7 @@ from jaxsched.cli.workload import Out, Policies, RandomTies, Streams, WorkloadFl
 from jaxsched.errors import InputError
 from jaxsched.runtime.files import refuse_inputs, results_folder
 
-COMPARISON_TABLES = ("summary", "streams", "by_type", "over_time", "fleet_over_time")
+COMPARISON_TABLES = ("summary", "streams", "by_type", "over_time", "fleet_over_time", "tasks")
 Resamples = Annotated[int, option("Trace: get intervals from this many block-resampled copies.", "N")]
 Bound = Annotated[bool, typer.Option("--bound", help="Add the success rate that no policy can exceed.")]
 Chunk = Annotated[int | None, option("Streams to run at once; it changes speed and memory only.", "N")]

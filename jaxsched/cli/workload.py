@@ -38,9 +38,21 @@ GENERATED_ONLY = (
     "tokens_cv",
     "prefixes",
     "prefix_tokens",
+    "graph",
 )
-TRACE_ONLY = ("column", "time_unit", "date_format", "window", "where", "no_header", "format", "pattern", "block_tokens")
-ROLES = "arrival, length, response, server, type, deadline, start, end, input_tokens, output_tokens and so on"
+TRACE_ONLY = (
+    "column",
+    "time_unit",
+    "date_format",
+    "window",
+    "where",
+    "no_header",
+    "format",
+    "pattern",
+    "block_tokens",
+    "no_widths",
+)
+ROLES = "arrival, length, response, server, type, deadline, width, parents, input_tokens, output_tokens and so on"
 
 
 def option(text: str, metavar: str | None = None) -> Any:
@@ -137,6 +149,9 @@ class WorkloadFlags:
     )
     prefixes: Annotated[int | None, option("Generated: prompts begin with one of this many prefixes.", "N")] = None
     prefix_tokens: Annotated[int | None, option("Generated: the tokens in each of those prefixes.", "N")] = None
+    graph: Annotated[
+        list[str] | None, option("Generated: chain:N, fork-join:N, layered:LxW, or a workflow's file; may repeat.", "G")
+    ] = None
     column: Annotated[list[str] | None, option(f"Trace: the column for {ROLES}.", "ROLE=NAME")] = None
     block_tokens: Annotated[int | None, option("Trace: tokens for each of the hash_ids. Default: 512.", "N")] = None
     time_unit: Annotated[str | None, option("Trace: of numeric arrivals.", "s|ms|us|ns|days")] = None
@@ -145,6 +160,7 @@ class WorkloadFlags:
     served_by: Annotated[
         str | None, option("Trace: the fleet that gave its response times, or none if they are pure work.", "SPEC")
     ] = None
+    no_widths: Annotated[bool, typer.Option("--no-widths", help="Trace: leave out widths and estimates.")] = False
     where: Where = None
     no_header: NoHeader = False
     format: FormatName = None
@@ -166,6 +182,14 @@ class WorkloadFlags:
         check_number("--speed", self.speed, 1e-12, 1e18)
         check_number("--load-scale", self.load_scale, 1e-6, 1e6)
         given = {name: value for name in (*GENERATED_ONLY, "deadline") if (value := getattr(self, name)) is not None}
+        if graphs := given.pop("graph", None):
+            from jaxsched.formats.traces import read_graphs
+
+            given["graphs"] = read_graphs(*graphs)
+            if not given["graphs"].is_shape:
+                self.refuse(("lengths", "mean_length", "length_cv"), "is for shapes; a file's tasks have lengths")
+                if self.speed != 1:
+                    raise InputError("--speed does not apply to the files of --graph; set speed in a fleet file")
         if self.mix is not None:
             self.refuse(("io_share",), "and --mix both give the job types; pass one")
             shares = pairs("--mix", self.mix.split(","), "TYPE=SHARE")
@@ -221,6 +245,7 @@ class WorkloadFlags:
                 pattern=self.pattern,
                 block_tokens=self.block_tokens,
                 served_by=self.served_by,
+                widths=not self.no_widths,
             )
         if hosts.leads():
             note(describe_trace(trace))

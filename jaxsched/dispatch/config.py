@@ -21,6 +21,7 @@ class RunConfig:
     warm_up: int = 0  # jobs at the start of each stream that run, but are in no count, sum or histogram
     window: tuple[float, float] = (0, math.inf)  # a job counts only if it arrives in these seconds
     record_every: int = 1  # of a recorded stream, only the jobs whose number is a multiple of this are kept
+    recorded_tasks: int = 0  # of the first stream, where jobs have several; the outcomes of so many are kept
     sample_every: float = 0  # seconds between two entries of `Totals.timeline`, on the event engine; 0 for none
     response_targets: tuple[float, ...] = ()  # seconds; the completed jobs within each are counted
     wait_targets: tuple[float, ...] = ()

@@ -26,6 +26,7 @@ HOST_STREAMS = 256  # with fewer for each host, hosts divide the policies instea
 FEW_STREAMS = 6  # run one at a time on a CPU, and more side by side in its vector lanes
 CPU_BLOCKS, WIDEST = ((32, 16), (512, 32)), 128  # up to so many streams, this many in a block; and in that of more
 MOST_BLOCKS = 64  # that run one after another in the same buffers
+OF_FIRST_STREAM = ("timeline", "schedule")  # fields of `Totals`
 
 Progress = Callable[[int, int], None]
 Watch = Callable[[Counts], None]
@@ -116,7 +117,7 @@ class _Joiner:
 
     def __init__(self) -> None:
         self.histograms: dict[str, Any] = {}  # summed
-        self.timeline: Any = None
+        self.of_first: dict[str, Any] = {}  # what only the first stream has
         self.columns: list[Totals] = []  # for each part, the totals that have streams as their last axis
         self.records: list[tuple[Outcome, Any]] = []  # and the recorded ones
 
@@ -124,8 +125,8 @@ class _Joiner:
         for name in HISTOGRAMS:
             if (more := getattr(part, name)) is not None:
                 self.histograms[name] = self.histograms.get(name, np.int64(0)) + more
-        self.timeline = self.timeline or part.timeline
-        self.columns.append(part._replace(**dict.fromkeys((*HISTOGRAMS, "outcomes", "details", "timeline"))))  # type: ignore[arg-type]
+        self.of_first = self.of_first or {name: getattr(part, name) for name in OF_FIRST_STREAM}
+        self.columns.append(part._replace(**dict.fromkeys((*HISTOGRAMS, "outcomes", "details", *OF_FIRST_STREAM))))  # type: ignore[arg-type]
         self.records += [(part.outcomes, part.details)] if part.outcomes else []
 
     def totals(self) -> Totals:
@@ -134,7 +135,7 @@ class _Joiner:
 
         whole, (outcomes, details) = joined(self.columns), joined(self.records) if self.records else (None, None)
         sums = {name: x.astype(float) for name, x in whole.sums.items()}
-        return whole._replace(sums=sums, outcomes=outcomes, details=details, timeline=self.timeline, **self.histograms)
+        return whole._replace(sums=sums, outcomes=outcomes, details=details, **self.of_first, **self.histograms)
 
 
 def _from_all_hosts(own: _Joiner) -> Totals:

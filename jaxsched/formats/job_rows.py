@@ -13,6 +13,7 @@ from jaxsched.formats.cells import Column, Stacked
 from jaxsched.formats.instants import Instants, instants
 from jaxsched.formats.roles import TIMING_ROLES
 from jaxsched.formats.tables import Table, skipped_in_words
+from jaxsched.formats.task_columns import with_arrivals
 from jaxsched.formats.times import NO_TIME, PER_SECOND, durations, has_units
 from jaxsched.formats.token_columns import COUNT_ROLES
 
@@ -29,6 +30,7 @@ class Reading(NamedTuple):
     deadline: float | None
     block_tokens: int | None
     served_by: Fleet | str | None
+    widths: bool = True
 
 
 class Jobs(NamedTuple):
@@ -106,7 +108,8 @@ def _jobs_only(
 def jobs_in(table: Table, how: Reading) -> Jobs:
     if not len(table):
         raise InputError(f"{table.path} has no jobs" + f". {skipped_in_words(table.skipped)}" * bool(table.skipped))
-    found = roles.columns_by_role(table, how.columns)
+    table = with_arrivals(table, how.columns, TIMING_ROLES)
+    found = roles.columns_by_role(table, how.columns, how.widths)
     timing = next(role for role in TIMING_ROLES if role in found)
     stamped, unit = roles.with_dates(table, timing, found[timing]), how.time_unit or found[timing].unit
     if tokens := "input_tokens" in found:
@@ -123,6 +126,7 @@ def jobs_in(table: Table, how: Reading) -> Jobs:
     arrivals.check_span(stamped, stamps, bool(unit or how.date_format))
     step = arrivals.resolution(stamped, stamps)
     arrival = arrivals.spread(stamps.seconds, step, PREFILL_SECONDS if tokens else size.mean())
+    arrival = stamps.seconds if found.keys() & {"job", "parents"} else arrival  # a job's tasks arrive together
     spread, delay, queued = arrival is not stamps.seconds, np.broadcast_to(0.0, len(size)), np.zeros(len(size), bool)
     if timing == "end":
         # The format's response is the whole stay, which a length that the user chose need not be.

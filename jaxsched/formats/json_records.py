@@ -16,6 +16,7 @@ from jaxsched.formats.llm_benchmarks import is_benchmark, with_requests
 from jaxsched.formats.opening import MAX_LINE, ending, numbered
 from jaxsched.formats.spans import is_spans, spans_in
 from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, name_key
+from jaxsched.formats.wfformat import is_workflow, workflow_rows
 
 MAX_KEYS = 5_000
 MAX_VALUES = 8_000_000  # of one line or document, since each takes some hundred bytes once parsed
@@ -71,6 +72,8 @@ def _records_in(request: Request, document: list[Any] | dict[str, Any]) -> list[
     """The rows of a list, or of an object that holds one list of rows, a list for each column, or named values."""
     if isinstance(document, list):
         return [row if isinstance(row, dict) else _by_number(row) for row in document]
+    if is_workflow(document):
+        return workflow_rows(request.path, document)
     flat, values = _flatten(document), list(document.values())
     lists = [key for key, value in flat.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     lists = [key for key in lists if key in document] or lists  # The others describe it, as pandas' schema does.

@@ -8,7 +8,6 @@ from itertools import chain, count, pairwise
 from xml.etree import ElementTree
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,6 +21,7 @@ SWF_FIELDS = [
     "job", "arrival", "wait", "length", "processors", "cpu_time", "memory", "requested_processors", "requested_time",
     "requested_memory", "status", "user", "group", "executable", "queue", "partition", "preceding_job", "think_time",
 ]  # fmt: skip
+SWF_ROLES = {"width": "processors", "estimate": "requested_time"}
 SLURM_COLUMNS = ("JobID", "JobIDRaw", "JobName", "State")  # These tell finished jobs from steps and from the others.
 UNFINISHED = ("running", "pending", "suspended", "requeued", "resizing", "r", "pd")
 RULE = r"-+(?: +-+)+ *"  # the line under the header of a table in fixed columns
@@ -36,28 +36,28 @@ def read_swf(request: Request) -> Iterator[Table]:
         for _, line in lines[:200]:
             if found := re.match(r"\s*;\s*UnixStartTime:\s*(\d{9,10})\b", line):
                 facts["epoch"] = int(found[1])
+            if found := re.match(r"\s*;\s*MaxProcs:\s*(\d{1,9})\b", line):
+                facts["processors"] = int(found[1])
         jobs = {number: line.strip() for number, line in lines if not line.lstrip().startswith((";", "#"))}
         rows, words = np.array(list(jobs), int), pc.utf8_split_whitespace(pa.array(jobs.values(), pa.string()))
         widths = pc.list_value_length(words).to_numpy()
         if (short := widths < least).any():
             raise InputError(f"{request.path}, row {rows[short][0]}: an SWF job needs at least {least} fields")
-        extra = [SWF_FIELDS.index(name) for name in ("processors", "requested_processors", "status", "job")]
+        extra = [SWF_FIELDS.index(name) for name in (*SWF_ROLES.values(), "requested_processors", "status", "job")]
         padded = pc.list_slice(words, 0, len(SWF_FIELDS), return_fixed_size_list=True)
         cells = {i: text_cells(pc.list_element(padded, i).fill_null("")) for i in sorted({*wanted, *extra})}
         yield Table(request.path, SWF_FIELDS, cells, rows, unknown="-1", facts=facts)
 
 
 def describe_swf(table: Table) -> Table:
-    """Skip the parts of jobs that also have a row for their whole run, and note the most processors of a job."""
-    used, asked = (
-        pd.to_numeric(table.column(name).text().astype(object), errors="coerce")
-        for name in ("processors", "requested_processors")
-    )
-    most, notes = used.fillna(asked).max(), ["An SWF job takes one machine, whatever its processor count."]
+    """A job's width is the processors that it used or else asked for. Parts of jobs that have a row are skipped."""
+    used, asked = (table.column(name).text() for name in ("processors", "requested_processors"))
+    widths = used.mask(used.isin(["", "0"]), asked)
+    unknown = widths.isin(["", "0"])
+    notes = ["Where the log gives no count of processors, a job takes one slot."] * bool(unknown.any())
+    table = replace(table.with_columns({"processors": widths.mask(unknown, "1")}), roles=SWF_ROLES, notes=notes)
     job, partial = table.column("job").text(), table.column("status").text().isin(["2", "3", "4"])
-    table = table.without((partial & job.isin(job[~partial])).to_numpy(bool), "for parts of jobs")
-    facts = {"processors": int(most)} if 0 < most < np.inf else {}
-    return replace(table, notes=notes, facts={**table.facts, **facts})
+    return table.without((partial & job.isin(job[~partial])).to_numpy(bool), "for parts of jobs")
 
 
 def read_spaces(request: Request) -> Iterator[Table]:

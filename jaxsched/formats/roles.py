@@ -7,10 +7,11 @@ from dataclasses import replace
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import Column, matches
 from jaxsched.formats.tables import LIKE_A_VALUE, Table
+from jaxsched.formats.task_columns import TASK_ROLES, task_columns
 from jaxsched.formats.times import NO_TIME
 from jaxsched.formats.token_columns import COUNT_ROLES, TOKEN_ROLES
 
-ROLES = ("arrival", "length", "response", "server", "type", "deadline", "start", "end", *TOKEN_ROLES)
+ROLES = ("arrival", "length", "response", "server", "type", "deadline", "start", "end", *TOKEN_ROLES, *TASK_ROLES)
 TIMING_ROLES = ("arrival", "start", "end")  # The first that a log has places its jobs in time.
 DATE_COLUMNS = ("date", "day", "datum")
 METRIC_COLUMNS = ("metric", "metric_name")
@@ -47,14 +48,11 @@ def with_dates(table: Table, role: str, column: Column) -> Column:
 
 
 def check_rows_are_jobs(table: Table) -> None:
-    """Refuse tables whose rows are not independent jobs."""
+    """Refuse tables whose rows are not jobs or tasks."""
     for name in METRIC_COLUMNS:
         if name in table.names and (metrics := table.column(name).text()).nunique() > 1:
             why = f"has rows for several metrics of each request; pass --where {name}=NAME for the one that is its time"
             raise InputError(f"{table.path} {why}, among {', '.join(metrics.unique()[:20])}")
-    if table.find("parents") is not None and (waiting := ~table.column("parents").among([*NO_TIME, "[]"])).any():
-        why = "makes this task wait for others, which is not simulated; to run all independently, delete the column"
-        raise table.column("parents").fault(waiting, why)
 
 
 def _size_roles(table: Table, given: Mapping[str, str], has: Callable[[str], bool]) -> list[str]:
@@ -73,7 +71,7 @@ def _size_roles(table: Table, given: Mapping[str, str], has: Callable[[str], boo
     return []
 
 
-def columns_by_role(table: Table, given: Mapping[str, str]) -> dict[str, Column]:
+def columns_by_role(table: Table, given: Mapping[str, str], widths: bool = True) -> dict[str, Column]:
     """The columns in use: one of `TIMING_ROLES`, and a length, a response, a start and an end, or token counts."""
     found = {role: _named_column(table, role, name) for role, name in given.items()}
 
@@ -104,4 +102,7 @@ def columns_by_role(table: Table, given: Mapping[str, str]) -> dict[str, Column]
         # Between a start and an end that follow the arrival there is no waiting.
         if "server" in given or not ("length" in used or set(TIMING_ROLES) <= set(used)):
             used += ["server"] * (has("server") and not found["server"].missing().all())
-    return {role: found[role] for role in ROLES if role in used or (role in ("type", "deadline") and has(role))}
+    tasks = task_columns(table, found, widths, is_batch=not {"response", "server", "input_tokens"} & {*used})
+    if tasks and "input_tokens" in used:
+        raise InputError(f"{table.path}: requests to a language model cannot be wide or wait for others")
+    return {role: found[role] for role in ROLES if role in used or (role in ("type", "deadline") and has(role))} | tasks

@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxsched.dispatch.model.checks import MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
 from jaxsched.dispatch.model.fleet import Fleet, type_key
+from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS
 from jaxsched.dispatch.workloads.trace import Trace, in_order_of_arrival
 from jaxsched.errors import InputError, printable
@@ -24,6 +25,7 @@ from jaxsched.formats.registry import read_table
 from jaxsched.formats.responses import served_work
 from jaxsched.formats.roles import ROLES, TIMING_ROLES
 from jaxsched.formats.tables import Table, TableOptions, column_in_words, counted, skipped_in_words
+from jaxsched.formats.task_columns import TASK_COLUMNS, TASK_ROLES, lengths_in_words, task_rows, task_trace
 from jaxsched.formats.times import PER_SECOND, durations, in_words
 from jaxsched.formats.token_columns import TOKEN_ROLES, Requests
 
@@ -83,17 +85,22 @@ def _trace(table: Table, how: Reading) -> Trace:
     requests, block_tokens = None, how.block_tokens or BLOCK_TOKENS
     if "input_tokens" in found:
         requests = Requests.of(found, jobs.timing, jobs.time_unit, how.date_format, how.block_tokens)
+    length = (served.work if served else jobs.seconds) / jobs.speed
+    tasks = task_rows(found, jobs.arrival, length, jobs.speed, how.speed)
+    if tasks:
+        trace = task_trace(tasks, found, codes, deadline, types)
+    else:
+        origin["columns"] = {role: name for role, name in origin["columns"].items() if role not in TASK_ROLES}
     found.clear()
     table.cells.clear()
     try:
         if requests:
             trace = requests.trace(jobs.arrival, codes, deadline, types)
-        else:
-            length = (served.work if served else jobs.seconds) / jobs.speed
+        elif not tasks:
             trace = Trace.of(jobs.arrival, length, codes, deadline, types=types)
     except InputError as error:
         raise InputError(f"{table.path}: {error}") from error
-    if served and served.fleet:
+    if served and served.fleet and not tasks:
         logged = (jobs.delay + jobs.seconds)[in_order_of_arrival(jobs.arrival, jobs.seconds >= 0)]
         trace = replace(trace, served_by=served.fleet, measured_response=logged)
         origin |= {"balancer": served.balancer, "speedup": jobs.speed}
@@ -101,7 +108,7 @@ def _trace(table: Table, how: Reading) -> Trace:
     origin |= {"log_span": float(trace.arrival[-1]), "start": _start(table, jobs.stamps, jobs.arrival.min())}
     origin |= {"block_tokens": block_tokens} if requests and requests.hashes else {}
     origin |= {name: value for name, value in table.facts.items() if name != "epoch"}
-    return replace(trace, skipped=sum(jobs.skipped.values()), notes=notes, origin=origin)
+    return replace(trace, skipped=sum(jobs.skipped.values()), notes=[*notes, *trace.notes], origin=origin)
 
 
 def read_trace(
@@ -118,13 +125,15 @@ def read_trace(
     pattern: str | None = None,
     block_tokens: int | None = None,
     served_by: Fleet | str | Path | None = None,
+    widths: bool = True,
 ) -> Trace:
     """Read a log of jobs. docs/traces.md describes the formats.
 
     Args:
         path: The file, which may be gzipped.
         columns: The column for any of the roles arrival, length, response, server, type, deadline, start and end; or,
-            for requests to a language model, input_tokens, output_tokens, hash_ids and first_token. By default each is
+            for requests to a language model, input_tokens, output_tokens, hash_ids and first_token. For wide jobs and
+            task graphs there are also width, estimate, user, job, task and parents. By default each is
             called by its role. "date+time" joins two columns.
         time_unit: That of points in time written as numbers: s (the default), ms, us, ns, min, hours or days.
         date_format: A strptime format, for dates that can be read in two ways.
@@ -137,6 +146,7 @@ def read_trace(
         block_tokens: The tokens that one of the hash_ids stands for, if not 512.
         served_by: The fleet whose response times the log holds, as a `Fleet` or as --fleet takes it; or "none" if the
             times are pure work. By default it is inferred from the log.
+        widths: If False, widths and estimates are not read, so that every job needs one slot.
     """
     path, given = Path(path), {role: str(name) for role, name in (columns or {}).items()}
     if unknown := given.keys() - ROLES:
@@ -159,7 +169,7 @@ def read_trace(
     )
     helpful = [
         *(role for role in ("response", "server") if role not in unread),
-        "parents",
+        *TASK_COLUMNS,
         "status",
         *roles.DATE_COLUMNS,
     ]
@@ -169,7 +179,7 @@ def read_trace(
     with keeping_warnings() as warned:
         limits = {"max_rows": MAX_TRACE_JOBS, "max_text": MAX_TEXT}
         table = read_table(path, known, options, only_known=True, helpful=helpful, **limits)
-        trace = _trace(table, Reading(given, time_unit, date_format, speed, deadline, block_tokens, served_by))
+        trace = _trace(table, Reading(given, time_unit, date_format, speed, deadline, block_tokens, served_by, widths))
     origin = {"trace": printable(path.name), **trace.origin, "date_format": date_format}
     origin |= {"speed": speed, "deadline": deadline} | ({"pattern": pattern} if pattern else {})
     return replace(trace, origin=origin | ({"warnings": [f"{text}." for text in warned]} if warned else {}))
@@ -179,7 +189,11 @@ def describe_trace(trace: Trace) -> str:
     """What `read_trace` read, in a few sentences."""
     origin, names = trace.origin, trace.origin["columns"]
     label = {role: column_in_words(name) for role, name in names.items()}
-    label |= {role: f"{label[role]} in {unit}" for role, unit in origin["units"].items() if role not in TIMING_ROLES}
+    label |= {
+        role: f"{label[role]} in {unit}"
+        for role, unit in origin["units"].items()
+        if role in label.keys() - TIMING_ROLES
+    }
     sources = {"arrival": label.get("arrival") or label.get("start") or f"{label['end']} minus the time taken"}
     if trace.has_tokens:
         sources["arrival"] += f" in {origin['time_unit']}" * bool(origin["time_unit"])
@@ -189,10 +203,8 @@ def describe_trace(trace: Trace) -> str:
         size = "length" if "length" in label or not label.keys() & {"response", "server"} else "response"
         sources[size] = label.get(size) or f"{label['end']} minus {label.get('start') or label['arrival']}"
         sources[size] += f" divided by {origin['speed']:g}" * (origin["speed"] != 1 and size not in origin["units"])
-        instant = int((trace.length == 0).sum())
-        sizes = f"the mean length is {in_words(trace.mean_length)}. "
-        sizes += f"The length is 0 for {counted(instant, 'job')}. " * bool(instant)
-    sources |= {role: label[role] for role in ("server", "type", "deadline") if role in label}
+        sizes = lengths_in_words(trace)
+    sources |= {role: label[role] for role in ("server", "type", "deadline", *TASK_ROLES) if role in label}
     form = origin["format"] + f", header in row {origin['header_row']}" * (origin["header_row"] > 1)
     start = f" from {origin['start']}" if origin["start"] else ""
     return (
@@ -200,3 +212,13 @@ def describe_trace(trace: Trace) -> str:
         f"{', '.join(f'{role} from {source}' for role, source in sources.items())}. "
         f"The span is {in_words(origin['log_span'])}{start}, and {sizes}" + skipped_in_words(origin["skipped_rows"])
     )
+
+
+def read_graphs(*sources: str | Path) -> Graphs:
+    """For `Workload(graphs=...)`: the jobs in some WfFormat files or tables of tasks, or one shape such as chain:5."""
+    if len(sources) == 1 and not Path(sources[0]).exists():
+        return Graphs.shaped(str(sources[0]))
+    found = [read_trace(source).graphs for source in sources]
+    if not (found and all(found)):
+        raise InputError("to draw task graphs, name files that all have parents or widths, or else one shape")
+    return Graphs.joined([*filter(None, found)], ", ".join(printable(Path(source).name) for source in sources))

@@ -29,12 +29,6 @@ def lost_share(row: Row) -> float:
     return lost / (lost + row["completed"])
 
 
-def _whole_jobs(result: Result) -> list[str]:
-    """For a log of parallel jobs, a reminder of how large one machine is."""
-    processors = result.settings["workload"].get("processors") or 1
-    return [f"A machine here holds a whole job, of up to {processors:,} processors."] if processors > 1 else []
-
-
 def _names(rows: Sequence[Row]) -> str:
     names = [row["policy"] for row in rows]
     return listed(names if len(names) <= MOST_NAMED + 1 else [*names[:MOST_NAMED], f"{len(names) - MOST_NAMED} others"])
@@ -91,7 +85,7 @@ def comparison_answer(comparison: ComparisonData) -> list[str]:
     real = next((row for row in rows if row["real_balancer"]), leader)
     if real is not leader:  # it has the highest figure among those, but was not tested against them
         sentences.append(f"Under {real['policy']}, which a real balancer can run, {_outcome(real)}.")
-    return [*sentences, *_whole_jobs(comparison)]
+    return sentences
 
 
 def sweep_answer(sweep: SweepData) -> list[str]:
@@ -153,7 +147,7 @@ def _autoscaled_answer(sizing: SizingData, row: Row, for_page: bool) -> list[str
 def sizing_answer(sizing: SizingData, *, for_page: bool = False) -> list[str]:
     """A headline, and the sentences that go with it."""
     if "target" in (chosen := sizing.chosen()):
-        return [*_autoscaled_answer(sizing, chosen, for_page), *_whole_jobs(sizing)]
+        return _autoscaled_answer(sizing, chosen, for_page)
     sentences = _fixed_answer(sizing, for_page)
     if chosen["machines"] and "autoscale" in sizing.settings["fleet"]:
         if scaled := sizing.recommended_autoscaled():
@@ -177,7 +171,7 @@ def _fixed_answer(sizing: SizingData, for_page: bool) -> list[str]:
 
     fleet = f"{counted(row['machines'], 'machine')} under {row['policy']}"
     headline = f"{fleet} can {slos}" if for_page else f"{fleet} is the smallest fleet that meets {slos}"
-    sentences = [f"{headline}{_but_lost(row)}.", *_whole_jobs(sizing)]
+    sentences = [f"{headline}{_but_lost(row)}."]
     if smallest["machines"] < row["machines"]:
         how = "Knowing each job's length in advance" if smallest["sees"] else "A policy of your own"
         sentences.append(

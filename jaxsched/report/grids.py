@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxsched.errors import printable
 from jaxsched.report.results import Row
-from jaxsched.report.summary import QUEUED_TIMES, RESOURCES, TOKEN_RATES
+from jaxsched.report.summary import QUEUED_TIMES, RESOURCES, TASK_METRICS, TOKEN_RATES
 from jaxsched.report.words import decimals, time_unit
 
 HEADINGS = {  # in a terminal, and on a page
@@ -17,6 +17,8 @@ HEADINGS = {  # in a terminal, and on a page
     "p95_response": ("p95 (s)", "95% within"),
     "p99_response": ("p99 (s)", "99% within"),
     "utilization": ("utilization", "Machines busy"),
+    "bounded_slowdown": ("slowdown", "Bounded slowdown"),
+    "stretch": ("over critical path", "Response over critical path"),
     "mean_ttft": ("mean ttft (s)", "First token, on average"),
     "p99_ttft": ("p99 ttft (s)", "First token, 99% within"),
     "mean_tpot": ("mean tpot (s)", "Each later token, on average"),
@@ -70,7 +72,7 @@ def figure(
     sign = "" if change_of is None else "+"
     if name in SHARES:
         unit, scale, places = ("", 1.0, 4) if unit_of is None else (" points" if sign else "%", 0.01, 2)
-    elif name in (*RESOURCES, *TOKEN_RATES):
+    elif name in (*RESOURCES, *TOKEN_RATES, *TASK_METRICS):
         unit, scale, places = "", 1.0, decimals(value, 4 if unit_of is None else 3)
     else:
         unit, scale = ("", 1.0) if unit_of is None else time_unit(unit_of)

@@ -11,6 +11,7 @@ from jaxsched.report import fleet_plots, plots, tables
 from jaxsched.report.answers import comparison_answer, sizing_answer, sweep_answer, worst_period
 from jaxsched.report.fleet_words import fleet_facts
 from jaxsched.report.frame import Page, Picture
+from jaxsched.report.gantt import gantt
 from jaxsched.report.grids import Grid
 from jaxsched.report.ranking import ranked_without_deadline
 from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, has_intervals
@@ -55,11 +56,21 @@ OF_TOKENS = (
     " A language model answers in tokens, which are pieces of words: a reader waits for the first, and then sees the "
     "later ones appear."
 )
+OF_TASKS = (
+    " These jobs have tasks, which may need several slots at once or wait for each other. A queue policy picks the "
+    "task that starts next. A job's critical path is the time that it would take alone, and its bounded slowdown is "
+    "its response over that time or over 10 s, whichever is longer."
+)
 OF_INTERVALS = " The number after ± is the margin of a 95% confidence interval, in the same unit."
 
 
 def _framed(result: Result, answer: list[str], facts: dict[str, str], sections: list[Grid | Picture]) -> Page:
-    guide = GUIDE + OF_TOKENS * ("mean_ttft" in result.rows[0]) + OF_INTERVALS * has_intervals(result.rows)
+    guide = (
+        GUIDE
+        + OF_TASKS * ("bounded_slowdown" in result.rows[0])
+        + OF_TOKENS * ("mean_ttft" in result.rows[0])
+        + OF_INTERVALS * has_intervals(result.rows)
+    )
     terms = {name: HOW_IT_PICKS[name] for name in result.settings["policies"] if name in HOW_IT_PICKS}
     return Page(answer, facts, result.all_notes(), sections, guide, terms, result.settings)
 
@@ -103,6 +114,8 @@ def _page(comparison: ComparisonData, policies: Sequence[str], answer: list[str]
         caption = "The shaded period is the worst. A job counts in the period in which it arrives."
         sections.append(Picture("over_time", "Over time", caption, plots.over_time(comparison, policies, worst[:2])))
     sections += grids
+    if "tasks" in comparison.tables:
+        sections.append(gantt(comparison, policies))
     caption = "The leader is at the top." + " Bars are 95% confidence intervals." * has_intervals(comparison.rows)
     caption += " No policy can pass the dashed line." if "success_bound" in comparison.rows[0] else ""
     sections.append(Picture("summary", "Policies side by side", caption, plots.summary(comparison, policies)))

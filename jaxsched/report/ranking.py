@@ -7,7 +7,7 @@ import numpy as np
 from jaxsched.dispatch.workloads.trace import BLOCKS
 from jaxsched.report.intervals import Variance, combined_half_width, of_mean, of_resamples, skew_factor
 from jaxsched.report.results import Row
-from jaxsched.report.summary import METRICS, RESOURCES, TOKEN_METRICS, Figures, best_first, merit
+from jaxsched.report.summary import METRICS, RESOURCES, TASK_METRICS, TOKEN_METRICS, Figures, best_first, merit
 
 
 def _by_seed(row: Row, name: str) -> dict[int, float]:
@@ -62,7 +62,11 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) ->
     leader = best_first(rows)[0]
     tied = [row["policy"] for row in rows if row is not leader and ties(row)]
     for row in rows:
-        row |= {f"{name}_ci": interval(name, row) for name in (*METRICS, *RESOURCES, *TOKEN_METRICS) if name in row}
+        row |= {
+            f"{name}_ci": interval(name, row)
+            for name in (*METRICS, *RESOURCES, *TOKEN_METRICS, *TASK_METRICS)
+            if name in row
+        }
         row |= {"best": row is leader, "tied": bool(tied) if row is leader else row["policy"] in tied}
         for name in ("success_rate", "mean_response"):
             row[f"{name}_diff"], row[f"{name}_diff_ci"] = difference(name, row)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.slo import Slo, parse_slos
 from jaxsched.errors import InputError
-from jaxsched.report.summary import COUNTS, RESOURCES, Figures
+from jaxsched.report.summary import COUNTS, RESOURCES, TASK_METRICS, Figures
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,7 +56,7 @@ class ComparisonData(_ByPolicy):
     def table(self, name: str = "summary") -> "pd.DataFrame":
         """A tidy table: `summary`, `streams`, `jobs`, or the first stream's `by_type` and `over_time`.
 
-        A fleet with outages or an autoscaler also has that stream's `fleet_over_time`.
+        A fleet with outages or an autoscaler also has that stream's `fleet_over_time`, and jobs with tasks its `tasks`.
         """
         import pandas as pd
 
@@ -64,7 +64,7 @@ class ComparisonData(_ByPolicy):
             return pd.DataFrame(self.rows).drop(columns="per_seed", errors="ignore")
         if name == "streams":
             means = ("success_rate", "mean_response", "utilization", *COUNTS, *RESOURCES, "mean_ttft", "mean_tpot")
-            columns = [column for column in (*means, "success_bound") if column in self.rows[0]]
+            columns = [column for column in (*means, *TASK_METRICS, "success_bound") if column in self.rows[0]]
             return pd.concat(
                 pd.DataFrame({"policy": policy} | {column: found.samples[column] for column in columns})
                 for policy, found in self._samples.items()

@@ -17,7 +17,8 @@ RESOURCES = ("machine_hours", "cost", "energy_kwh")  # the last only where the f
 TOKEN_METRICS = ("mean_ttft", "p99_ttft", "mean_tpot", "p99_tpot")  # only on an llm fleet
 TOKEN_RATES = ("output_tokens_per_second", "cost_per_million_tokens")  # likewise; both are of output tokens
 CACHE_FIGURES = ("cache_hit_rate", "preemptions", "too_large")  # likewise
-QUEUED_TIMES = ("mean_response", *QUANTILES, "mean_ttft", "p99_ttft")  # those that grow with a queue
+TASK_METRICS = ("bounded_slowdown", "stretch")  # only for jobs with tasks; the second, of graphs
+QUEUED_TIMES = ("mean_response", *QUANTILES, *TASK_METRICS, "mean_ttft", "p99_ttft")  # those that grow with a queue
 COUNTS = ("completed", *CAUSES, "retries")
 HOUR, KILOWATT_HOUR = 3600.0, 3.6e6  # in seconds and joules
 
@@ -55,6 +56,11 @@ def _mean_of_defined(sample: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else np.nan
 
 
+def task_figures(source: Source) -> list[str]:
+    """The figures that a run gains when its jobs have tasks."""
+    return [*TASK_METRICS[: 1 + source.graphs.has_several_tasks], "too_large"] if source.graphs else []
+
+
 def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
     sums, quantiles = totals.sums, {name: (share, "response") for name, share in QUANTILES.items()}
     completed = sums["jobs"] - np.sum([sums[cause] for cause in CAUSES], axis=0)
@@ -66,6 +72,9 @@ def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
         **{name: sums[name] for name in (*CAUSES, "retries")},
         "machine_hours": sums["machine_seconds"] / HOUR,
         "cost": sums["cost"],
+    }
+    samples |= {
+        name: _mean(sums[name], completed) if name in TASK_METRICS else sums[name] for name in task_figures(source)
     }
     if fleet.has_watts:
         samples["energy_kwh"] = sums["energy"] / KILOWATT_HOUR

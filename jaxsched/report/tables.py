@@ -19,7 +19,7 @@ from jaxsched.report.grids import (
     typical_time,
 )
 from jaxsched.report.results import ComparisonData, Row, SweepData, has_intervals
-from jaxsched.report.summary import METRICS, TOKEN_METRICS, TOKEN_RATES, best_first
+from jaxsched.report.summary import METRICS, TASK_METRICS, TOKEN_METRICS, TOKEN_RATES, best_first
 from jaxsched.report.words import listed, machines_words, percent
 
 
@@ -68,6 +68,7 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
         if has_intervals(rows):
             title += "; 95% intervals" + (f" over {settings['resamples']} resamples" if settings["resamples"] else "")
     main, losses = [policies, *figure_columns(rows, METRICS, for_page)], _loss_columns(rows, fleet)
+    main += figure_columns(rows, [name for name in TASK_METRICS if name in leader], for_page)
     main[2:2] = _bound(rows, for_page)
     main[1:1] = growth_columns(rows)
     grids = [Grid(title, main)]
@@ -138,7 +139,7 @@ def comparison_text(comparison: ComparisonData) -> str:
 
 def sweep_figures(sweep: SweepData) -> list[str]:
     """The figures of a sweep's table. Those of machines are left out where their count says it all."""
-    names = list(METRICS)
+    names = [*METRICS, *(name for name in TASK_METRICS if any(name in row for row in sweep.rows))]
     if any("mean_ttft" in row for row in sweep.rows):
         names[2:] = ["p99_response", *TOKEN_METRICS]
     if "autoscaled" in sweep.settings or "price" in sweep.settings["vary"]:

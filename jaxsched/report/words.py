@@ -124,6 +124,8 @@ def workload_words(settings: Mapping[str, Any]) -> str:
             size = f"having {workload['input_tokens']:,g} input and {workload['output_tokens']:,g} output tokens"
         else:
             size = f"taking {duration(workload['mean_length'])}"
+            if "graphs" in workload:
+                size = f"drawn from {workload['graphs']} with {workload['tasks']:,.4g} tasks"
         if clients := workload.get("concurrency"):
             pace = f"sent in turn by {counted(clients, 'client')}"
         else:

@@ -92,7 +92,6 @@ def test_every_row_is_a_job_or_counted(read):
         ("metric_name,arrival,length\nvus,0,1\nduration,0,1\n", {}, "--where metric_name=NAME"),
         ("metric,arrival,length,code\na,0,1,2\nb,0,1,2\n", {"where": ["code=2"]}, "--where metric=NAME"),
         ("4,5\n" + table(6), {}, "row 1 looks like data, above the header"),
-        ("arrival,length,task,Parents\n0,1,x,\n0,1,y,x\n", {}, "row 3: Parents 'x' makes this task wait"),
         ("arrival,length,n\n0,1,2\n", {"columns": {"length": "length", "input_tokens": "n"}}, "only one of them"),
         (table(0), {"format": "yaml"}, "--format must be one of csv"),
     ],
@@ -155,7 +154,7 @@ def test_the_parts_of_an_swf_job_count_once(read):
     )
     trace = read(log, "a.swf")
     assert (trace.length.tolist(), trace.skipped) == ([30, 7], 2)
-    assert (trace.origin["processors"], trace.origin["start"]) == (64, "2024-04-07 08:01:00 UTC")
+    assert (trace.graphs.width.tolist(), trace.origin["start"]) == ([8, 1], "2024-04-07 08:01:00 UTC")
 
 
 def test_a_long_unused_cell_is_fine(read):

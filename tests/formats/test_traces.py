@@ -115,7 +115,7 @@ def test_swf_with_comments_extra_fields_and_unknowns(read):
         "a.swf",
     )
     assert (trace.arrival.tolist(), trace.length.tolist(), trace.skipped) == ([0, 4], [2.5, 7], 1)
-    assert "one machine" in trace.notes[0]
+    assert trace.work.tolist() == [2.5, 28] and "takes one slot" in trace.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -177,9 +177,9 @@ def test_too_many_rows_are_refused(read, monkeypatch, name):
             3993,
             0,
         ),
-        ("NASA-iPSC-1993-3.1-cln.swf.gz", "", 18_239, 0),
-        ("hpc2n.swf", "", 3170, 25),
-        ("easy_mediumWL_smallPF.swf", "", 800, 0),
+        ("NASA-iPSC-1993-3.1-cln.swf.gz", "--no-widths", 18_239, 0),
+        ("hpc2n.swf", "--no-widths", 3170, 25),
+        ("easy_mediumWL_smallPF.swf", "--no-widths", 800, 0),
     ],
 )
 def test_every_public_trace_runs(cli, shared, name, flags, rows, skipped):
@@ -187,4 +187,4 @@ def test_every_public_trace_runs(cli, shared, name, flags, rows, skipped):
     (row,) = ran.results
     assert (row["jobs"] + row["skipped"], row["skipped"], row["success_rate"]) == (rows, skipped, None)
     assert 0 < row["utilization"] <= row["offered_load"] < 1
-    assert "70% load" in ran.err and ("SWF" in ran.err) == (".swf" in name)
+    assert "70% load" in ran.err

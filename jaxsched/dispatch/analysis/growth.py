@@ -93,7 +93,8 @@ def _backlog_grows(trace: Trace, totals: Totals, fleet: Fleet) -> bool:
     unfinished = numbers + 1 - ending[:SAMPLES].cumsum()
     end = SAMPLES - 3  # a few stragglers after the load do not hide it
     last = np.median(unfinished[end - 2 :])
-    places = 0 if fleet.is_llm else sum(group.count * group.slots for group in fleet.groups)
+    places = 0.0 if fleet.is_llm else sum(group.count * group.slots for group in fleet.groups)
+    places /= max(trace.work.sum() / max(trace.length.sum(), 1e-30), 1)  # a job with tasks takes several
     if last <= places or last < unfinished.max() / 2:
         return False
     is_too_much = offered_load(trace, fleet) >= 1 and not trace.sharing and trace.jobs >= 20

@@ -10,6 +10,7 @@ from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.dispatch.model.machines import slowdowns
 from jaxsched.dispatch.workloads.generated import Workload
+from jaxsched.dispatch.workloads.jobs import power_of_two
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 
@@ -40,7 +41,7 @@ def capacity(fleet: Fleet) -> float:
 def fleet_seconds(trace: Trace, fleet: Fleet) -> np.ndarray:
     """[jobs] The time of the whole fleet that each job takes, with no slowdown."""
     if trace.input_tokens is None or trace.output_tokens is None:
-        return trace.length / capacity(fleet)
+        return trace.work / capacity(fleet)
     decodes = trace.output_tokens - 1.0
     return llm_load.fleet_seconds(fleet, trace.input_tokens.astype(float), decodes, decodes**2)
 
@@ -112,7 +113,7 @@ def usual_seconds(workload: Workload, fleet: Fleet) -> float:
         replicas = (Fleet([replace(group, count=1, role="both")]) for group in groups)
         return max(offered_load(workload, one) * _batch(workload, one.groups[0]) for one in replicas) / workload.rate
     slowest = min(group.speed for group in groups)
-    return workload.mean_length * float(slowdowns(fleet, workload.types).min(axis=1).max()) / slowest
+    return workload.usual_length * float(slowdowns(fleet, workload.types).min(axis=1).max()) / slowest
 
 
 def _batch(workload: Workload, group: Group) -> float:
@@ -146,9 +147,24 @@ def check_suited(source: Workload | Trace, fleet: Fleet) -> None:
         )
 
 
+def widest_task(source: Workload | Trace) -> int:
+    """The most slots that a task needs at once."""
+    used = source.graph if isinstance(source, Trace) else slice(None)
+    return int(source.graphs.widest[used].max()) if source.graphs else 1
+
+
+def _with_slots(like: Fleet, slots: int) -> Fleet:
+    """Enough machines for so many `slots`. Where they would be too many, each gets more slots."""
+    each = max(like.most_slots, power_of_two(slots / MAX_MACHINES))
+    return replace(like, groups=[replace(group, slots=each) for group in like.groups]).resized(-(-slots // each))
+
+
 def sized_for(source: Trace, like: Fleet) -> tuple[Trace, Fleet]:
     """The size of fleet, in the proportions of `like`, whose offered load is nearest 70%; the trace notes it."""
     check_suited(source, like)
+    if source.graphs and (processors := source.origin.get("processors")):
+        note = f"No fleet was given, so it has a slot for each of the log's {processors:,} processors."
+        return replace(source, notes=[*source.notes, note]), _with_slots(like, processors)
     busy = _pressure(source, like) * like.machines
     if not math.isfinite(busy):
         raise InputError("all jobs arrive at the same moment, so they have no load to size a fleet by; pass --fleet")
@@ -159,6 +175,9 @@ def sized_for(source: Trace, like: Fleet) -> tuple[Trace, Fleet]:
         )
     fleet = like.resized(max(round(busy / DEFAULT_LOAD), math.floor(busy) + 1))
     note = f"No fleet was given, so it has the number of identical machines nearest to 70% load: {fleet.machines}."
+    if fleet.slots < (widest := widest_task(source)):
+        fleet = _with_slots(like, widest)
+        note = f"No fleet was given, so it has the {widest:,} slots that the widest task needs."
     return replace(source, notes=[*source.notes, note]), fleet
 
 

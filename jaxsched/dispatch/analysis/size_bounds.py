@@ -93,6 +93,8 @@ def size_bound(
         return Bound(1, 1.0, False)  # a shared machine starts any number of jobs at once
     slowdown = slowdowns(like, source.types)
     least_slowdown, least_pace = slowdown.min(axis=1), (slowdown / per_machine(like, "speed")).min(axis=1)
+    if source.graphs and source.graphs.type is not None:  # a job's tasks may have other types than the job
+        least_slowdown, least_pace = (np.full_like(least, least.min()) for least in (least_slowdown, least_pace))
     caps = np.array(CAPS) * source.mean_length * least_slowdown.max()
     streams = 1 if isinstance(source, Trace) else config.streams
     short, work, span, longest_limit = 0, np.zeros(len(caps)), 0.0, 0.0

@@ -32,6 +32,7 @@ class Totals(NamedTuple):
     tpots_within: np.ndarray | None = None
     details: dict[str, np.ndarray] | None = None  # [jobs, recorded streams] what else the event engine knows of a job
     timeline: dict[str, np.ndarray] | None = None  # [samples] sums from the start of stream 0, by the names in SAMPLED
+    schedule: Any = None  # [recorded tasks] outcomes in stream 0, with waits from their jobs' arrivals
 
 
 HISTOGRAMS = ("histogram", "wait_histogram", "ttft_histogram", "tpot_histogram")  # the fields that streams share

@@ -114,6 +114,7 @@ class FleetArrays(NamedTuple):
     sample_every: Any = None  # how often stream 0 notes what the fleet has used
     panic_threshold: Any = None  # this and the next come from the policy
     draws_full: Any = None
+    tasks: Any = None  # `TaskArrays`, for jobs with tasks and for a central queue
 
     @property
     def width(self) -> int:

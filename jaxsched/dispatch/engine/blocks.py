@@ -24,10 +24,12 @@ from jaxsched.dispatch.engine.fifo import Fifo
 from jaxsched.dispatch.engine.precision import Precise
 from jaxsched.dispatch.engine.program import Call, Own, Program, Report, Running, Shared, advance, started
 from jaxsched.dispatch.engine.tally import Counting, Log
+from jaxsched.dispatch.engine.tasks.choice import check_tasks, fields_scored, has_tasks, task_engine, with_tasks
 from jaxsched.dispatch.engine.usage import SAMPLED
 from jaxsched.dispatch.model.checks import MAX_UNFINISHED_JOBS, TooManyJobs
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy, first_memory
+from jaxsched.dispatch.policies.queue import QueuePolicy
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.jobs import Job, Source, power_of_two
 from jaxsched.dispatch.workloads.trace import Trace
@@ -62,13 +64,15 @@ class Setup(NamedTuple):
     @classmethod
     def of(cls, policy: Policy, source: Source, fleet: Fleet, config: RunConfig) -> "Setup":
         arrays = fleet_arrays(fleet, source, config.width)
-        reads = fields_read(policy, source, fleet, arrays)
+        check_tasks(policy, source, fleet)
+        reads = fields_scored(policy) if isinstance(policy, QueuePolicy) else fields_read(policy, source, fleet, arrays)
+        arrays = arrays._replace(
+            sample_every=np.float32(config.sample_every) if config.sample_every else None,
+            panic_threshold=np.float32(policy.panic_threshold) if policy.panic_threshold else None,
+            draws_full=np.True_ if policy.draws_full else None,
+        )
         shared = Shared(
-            arrays._replace(
-                sample_every=np.float32(config.sample_every) if config.sample_every else None,
-                panic_threshold=np.float32(policy.panic_threshold) if policy.panic_threshold else None,
-                draws_full=np.True_ if policy.draws_full else None,
-            ),
+            with_tasks(arrays, policy, source, fleet, config.estimate_error) if has_tasks(policy, source) else arrays,
             policy.params,
             first_memory(policy, arrays.width),
             Counting.of(config, source.jobs),
@@ -90,12 +94,16 @@ class Setup(NamedTuple):
         ):  # clearing more rows than short streams can use would take most of the time
             held = min(held, most_held(fleet, source.jobs))
         shown: dict[str, Any] = {"tracks_jobs": policy.tracks_jobs, "reads": self.reads, "keeps_jobs": False}
-        engine = engine_for(source, fleet, held=held, estimates=config.estimate_error > 0, **shown)
+        if has_tasks(policy, source):
+            engine = task_engine(policy, source, fleet, config, self.reads, held)
+        else:
+            engine = engine_for(source, fleet, held=held, estimates=config.estimate_error > 0, **shown)
+        act = None if isinstance(policy, QueuePolicy) else policy.act
         histograms = ("response", *("wait",) * config.wait_histogram, *("ttft", "tpot") * fleet.is_llm)
         # A long lone stream gets its jobs sooner from a table, which is drawn in all the lanes.
         law = source.law if type(source) is Workload and (size > 1 or source.jobs <= LONE_ROWS) else None
         log_rows = LONE_ROWS if size == 1 else ROWS // 4 + SPARE_ROWS
-        return Program(engine, policy.act, law, config.random_ties, histograms, log_rows * bool(config.recorded))
+        return Program(engine, act, law, config.random_ties, histograms, log_rows * bool(config.recorded))
 
     def shapes(self, program: Program) -> Running:
         """Of one stream's buffers."""
@@ -251,8 +259,10 @@ class Runner:
             timeline = dict(
                 zip(SAMPLED, np.vstack([samples, np.asarray(self.report.sample)[0]]).T.astype(float), strict=True)
             )
+        schedule = getattr(self.running.state, "schedule", None) if self.rows.start == 0 else None
+        first = {"timeline": timeline, "schedule": schedule and [np.array(field[0]) for field in schedule]}
         in_time = {f"{name}s_within": np.asarray(jobs)[:streams].T for name, jobs in within.items()}
-        return Totals(sums, None, outcomes, **in_time, details=details or None, timeline=timeline)  # type: ignore[arg-type]
+        return Totals(sums, None, outcomes, **in_time, details=details or None, **first)  # type: ignore[arg-type]
 
     def histograms(self) -> dict[str, np.ndarray]:
         """[sections, BINS] Of all blocks so far, by the fields of `Totals`."""

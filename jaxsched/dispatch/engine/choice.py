@@ -32,12 +32,18 @@ def engine_for(
     tracks_jobs: bool = False,
     reads: Collection[str] = Observation._fields,
     keeps_jobs: bool = True,
+    of_tasks: bool = False,
 ) -> Engine:
     """The cheapest engine that runs the jobs of `source` on `fleet`, with a capacity for `held` attempts at once.
 
     Of the observation's fields, only those that a policy `reads` are sure to be right. With `keeps_jobs` a job that
-    ends has all its fields.
+    ends has all its fields. With `of_tasks` it is to run the tasks of the jobs, inside `Workflows`.
     """
+    if source.graphs and not of_tasks:
+        raise InputError(
+            "these jobs have widths, estimates or several tasks, which only compare, size, sweep and the agent `queue` "
+            "take; --no-widths reads a log without the first two"
+        )
     if source.has_tokens and not fleet.is_llm:
         raise InputError('these jobs have tokens and no length, so they need a fleet with discipline = "llm"')
     if fleet.is_llm and not source.has_tokens:
@@ -51,11 +57,12 @@ def engine_for(
         counts=tracks_jobs and "unfinished" in reads,
         responses=tracks_jobs and any(name in reads for name in ("finished", "mean_response", "peak_response")),
     )
-    fields = JobFields(estimates, source.has_tokens, bool(source.sharing))
+    fields = JobFields(estimates, source.has_tokens, bool(source.sharing), of_tasks)
     capacity = power_of_two(held) + SPARE_ROWS
-    if fleet.needs_events or source.concurrency:
+    if fleet.needs_events or source.concurrency or of_tasks:
         discipline: Discipline = Replicas() if fleet.is_llm else Cores()
-        return Events(capacity, fleet.most_slots, fields, view, discipline, keeps_jobs, type(source) is Workload)
+        one_deadline = type(source) is Workload and not of_tasks
+        return Events(capacity, fleet.most_slots, fields, view, discipline, keeps_jobs, one_deadline)
     has_queues = view.counts or view.responses or fleet.queue_limit is not None
     return Fifo(capacity if has_queues else 0, fleet.most_slots, fields, view)
 

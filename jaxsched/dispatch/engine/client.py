@@ -69,11 +69,16 @@ def is_retried(fleet: FleetArrays, state: State, lost: Attempt, status: Array) -
     return retried if rules.budget is None else retried & (state.retries.saved.value >= WHOLE_RETRY)
 
 
+def backoff(rules: RetryArrays, key: draws.Words, number: Array, retries: Array) -> Array:
+    """The seconds until the next attempt at a job that has had so many `retries`."""
+    seconds = jnp.minimum(rules.backoff * (1 << retries).astype(jnp.float32), rules.max_backoff)
+    return seconds * (1 - rules.jitter * draws.uniform(draws.threefry(key, number, retries + 1)[0]))
+
+
 def back_off(rules: RetryArrays, state: State, lost: Attempt, machine: Array) -> State:
     """Make the attempt after the `lost` one, whose job was last sent to `machine`."""
     assert state.retries
-    seconds = jnp.minimum(rules.backoff * (1 << lost.retries).astype(jnp.float32), rules.max_backoff)
-    seconds *= 1 - rules.jitter * draws.uniform(draws.threefry(state.retries.key, lost.number, lost.retries + 1)[0])
+    seconds = backoff(rules, state.retries.key, lost.number, lost.retries)
     sent, (rows, row) = state.now.plus(seconds), state.rows.take()
     retries = state.retries if rules.budget is None else state.retries._replace(saved=state.retries.saved.plus(-1.0))
     breaker = state.breaker and state.breaker._replace(retries=state.breaker.retries + 1)

@@ -76,7 +76,8 @@ def fields_read(policy: Policy, source: Source, fleet: Fleet, arrays: FleetArray
             f"{policy.name} is a network for exactly {policy.machines} machines and this fleet has "
             f"{fleet.machines}; train it on this fleet, or use a scorer, which serves any size"
         )
-    seen = _first_observation.eval_shape(engine_for(source, fleet, held=1, tracks_jobs=policy.tracks_jobs), arrays)
+    engine = engine_for(source, fleet, held=1, tracks_jobs=policy.tracks_jobs, of_tasks=bool(source.graphs))
+    seen = _first_observation.eval_shape(engine, arrays)
     try:
         before = first_memory(policy, arrays.width)
         traced = _act.trace(policy.act, seen, policy.params, before)

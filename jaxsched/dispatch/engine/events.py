@@ -178,6 +178,10 @@ class Events:
     def is_full(self, state: State) -> Array:
         return state.rows.left < 2
 
+    def sample(self, fleet: FleetArrays, state: State) -> Array:
+        """[SAMPLED] What the fleet has used until now."""
+        return changes.sample(fleet, state)
+
     def totals(self, fleet: FleetArrays, state: State) -> dict[str, Any]:
         usage, last_arrival = changes.settled(fleet, state)[0].usage, state.stream.last_arrival
         totals: dict[str, Any] = dict(zip(Used._fields, map(Precise, *usage.totals), strict=True))

@@ -18,7 +18,7 @@ class Node(NamedTuple):
     key: Any  # a tree of numbers, compared in order
 
 
-def _is_before(one: Any, other: Any) -> Array:
+def is_before(one: Any, other: Any) -> Array:
     """The lexicographic order. Whole numbers are compared by their difference, so a counter may wrap around."""
     before = None
     for a, b in zip(jax.tree.leaves(one)[::-1], jax.tree.leaves(other)[::-1], strict=True):
@@ -44,7 +44,7 @@ class Heaps(NamedTuple):
 
     def _link(self, one: Node, other: Node) -> tuple["Heaps", Node]:
         """Join two heaps, of which either may be empty."""
-        swaps = (one.row < 0) | ((other.row >= 0) & _is_before(other.key, one.key))
+        swaps = (one.row < 0) | ((other.row >= 0) & is_before(other.key, one.key))
         root, below = select(swaps, other, one), jnp.where(swaps, one.row, other.row)
         first, previous = row_if(below >= 0, get(self.child, root.row)), self.previous
         if previous is not None:

@@ -38,3 +38,4 @@ class Ended(NamedTuple):
     attempts: Any
     ttft: Any = None  # on llm machines, seconds from arrival to the first token; 0 if it is lost
     tpot: Any = None  # and seconds for each later token; 0 if it is lost or has none
+    critical_path: Any = None  # of a job with tasks: the seconds that it would take alone on the fastest machines

@@ -1,6 +1,5 @@
 """What one call runs in the kernel: a policy on some streams, with their jobs drawn and counted there."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsched.dispatch.analysis.totals import BINS
-from jaxsched.dispatch.engine import changes
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.fifo import Fifo
 from jaxsched.dispatch.engine.loop import Engine, Stream, run
@@ -29,7 +27,7 @@ class Program(NamedTuple):
     """All that changes the compiled code, besides the shapes of the arrays."""
 
     engine: Engine
-    act: Act
+    act: Act | None  # None if the engine has its policy, and never asks
     law: Law | None  # by which the kernel draws the jobs; None if it reads them from a table
     random_ties: bool
     histograms: tuple[str, ...]  # the kinds of time that get one
@@ -89,7 +87,7 @@ def started(program: Program, shared: Shared, stream: Array) -> Running:
         if program.log_rows
         else None
     )
-    tally = Tally(Sums.none(shared.counting, tokens), histograms, log)
+    tally = Tally(Sums.none(shared.counting, tokens, bool(fleet.tasks and fleet.tasks.graphs)), histograms, log)
     return Running(program.engine.init(fleet, shared.seed, stream), shared.first_memory, tally)
 
 
@@ -110,6 +108,7 @@ def _advance(program: Program, shared: Shared, call: Call, table: Job | None, ow
         return job._replace(gap=jnp.where(number < own.jobs, jnp.where(number > 0, job.gap, 0), jnp.inf))  # type: ignore[no-any-return]
 
     def decide(carry: tuple[Any, Tally], stream: Stream, seen: Observation) -> tuple[tuple[Any, Tally], Array]:
+        assert program.act
         seen = stream.with_random_ties(seen) if program.random_ties else seen
         memory, machine = program.act(shared.params, carry[0], seen, stream.policy_key())
         return (memory, carry[1]), machine
@@ -126,10 +125,10 @@ def _advance(program: Program, shared: Shared, call: Call, table: Job | None, ow
 
     state, memory, tally = when(call.starts, restart, running)
     tally = tally._replace(log=tally.log and tally.log._replace(length=ZERO))
-    hooks: dict[str, Callable[..., Any]] = {"job_at": job_at, "on_end": on_end, "decide": decide, "pauses": pauses}
+    hooks: dict[str, Any] = {"job_at": job_at, "on_end": on_end, "decide": program.act and decide, "pauses": pauses}
     state, (memory, tally) = run(engine, fleet, state, (memory, tally), **hooks, most_steps=call.most_steps)
     paused, stream = engine.is_over(state) | is_at_limit(state.stream), state.stream
-    sample = None if fleet.sample_every is None else changes.sample(fleet, state)
+    sample = None if fleet.sample_every is None else engine.sample(fleet, state)  # type: ignore[attr-defined]
     report = Report(stream.arrived, paused, engine.is_full(state), stream.invalid, engine.totals(fleet, state), sample)
     return Running(state, memory, tally), report
 

@@ -16,6 +16,8 @@ from jaxsched.dispatch.policies.policy import ROUNDING
 
 COUNTS = ("jobs", "successes", "rejected", "timed_out", "failed", "early_completed")
 TIMES = ("wait", "work", "early_response")
+RATIOS = ("bounded_slowdown", "stretch")  # summed like times, for jobs with tasks
+SHORT_JOB = 10  # seconds; a bounded slowdown takes no job to be shorter (Feitelson et al., 1997)
 
 
 class Counting(NamedTuple):
@@ -41,10 +43,10 @@ class Sums(NamedTuple):
     within: dict[str, Any]  # [targets] completed jobs
 
     @classmethod
-    def none(cls, counting: Counting, tokens: bool) -> "Sums":
+    def none(cls, counting: Counting, tokens: bool, tasks: bool) -> "Sums":
         return cls(
             dict.fromkeys(COUNTS + ("tpot_jobs",) * tokens, ZERO),
-            dict.fromkeys(TIMES + ("ttft", "tpot", "output_tokens") * tokens, NOUGHT),
+            dict.fromkeys(TIMES + ("ttft", "tpot", "output_tokens") * tokens + RATIOS * tasks, NOUGHT),
             {name: table_of(ZERO, len(seconds)) for name, seconds in counting.targets.items()},
         )
 
@@ -88,6 +90,10 @@ def _times(ended: Ended) -> dict[str, tuple[Array, Array]]:
     return times
 
 
+def bounded_slowdown(response: Array, alone: Array) -> Array:
+    return jnp.maximum(response / jnp.maximum(alone, SHORT_JOB), 1)
+
+
 def _with_time(histogram: Array, seconds: Array, counts: Array) -> Array:
     bin = jnp.clip((lax.bitcast_convert_type(seconds, jnp.int32) >> SHIFT) - FIRST_BIN, 0, BINS - 1)
     return histogram.at[row_if(counts, bin)].add(1, mode="drop", wrap_negative_indices=False)
@@ -116,6 +122,9 @@ class Tally(NamedTuple):
         times = own | {"work": (outcome.execution, completed), "early_response": (outcome.response, early)}
         if ended.job.output_tokens is not None:
             times["output_tokens"] = ended.job.output_tokens.astype(jnp.float32), completed
+        if (path := ended.critical_path) is not None:
+            times["bounded_slowdown"] = bounded_slowdown(outcome.response, path), completed
+            times["stretch"] = jnp.where(path > 0, outcome.response / path, 1), completed
         times = {name: (seconds, has_one & counted) for name, (seconds, has_one) in times.items()}
 
         def within(name: str) -> Array:

@@ -230,6 +230,10 @@ class Fleet(Table):
         return sum(group.count for group in self.groups)
 
     @property
+    def slots(self) -> int:
+        return sum(group.count * group.slots for group in self.groups)
+
+    @property
     def most_slots(self) -> int:
         return max(group.slots for group in self.groups)
 

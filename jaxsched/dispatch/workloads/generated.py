@@ -16,6 +16,7 @@ from jaxtyping import Array
 from jaxsched.dispatch.model.checks import MAX_JOBS, MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, check_number
 from jaxsched.dispatch.workloads import arrivals
 from jaxsched.dispatch.workloads.custom import JobFunction, UserJobs, call
+from jaxsched.dispatch.workloads.graphs import Graphs, length_bits
 from jaxsched.dispatch.workloads.jobs import STEPS, Job
 from jaxsched.dispatch.workloads.prefixes import Prefixes, PrefixTree
 from jaxsched.dispatch.workloads.tokens import TokenRates, TokenTable, lognormal, with_tokens
@@ -70,6 +71,7 @@ class Rates(NamedTuple):
     bridge_chances: ArrayLike | None = None  # for Markov-modulated bursts
     cycle: tuple[ArrayLike, ArrayLike] | None = None  # its `cycle_factors` and its jobs
     tokens: TokenRates | None = None
+    critical_paths: Any = None  # [graphs] to draw from; empty for a shape
 
 
 Law = str | UserJobs  # a key of LENGTHS, or the user's generator
@@ -102,6 +104,9 @@ def draw_job(rates: Rates, law: Law, seed: ArrayLike, stream: Array, index: Arra
     if rates.cycle is not None:
         gap = gap * arrivals.cycle_factor(index, *rates.cycle)
     job = Job(gap, length, job_type, jnp.asarray(rates.deadline))
+    if (paths := rates.critical_paths) is not None:
+        graph = (bits("graph") % np.uint32(max(len(paths), 1))).astype(jnp.int32)
+        job = job._replace(graph=graph, length=jnp.asarray(paths)[graph] if len(paths) else length)
     return job if rates.tokens is None else with_tokens(job, rates.tokens, bits)
 
 
@@ -140,6 +145,9 @@ class Workload:
     `prefix_tokens` of each prompt are one of that many shared prefixes, drawn with equal chance.
 
     With a `concurrency` the loop is closed: that many clients each send their next job when their last has ended.
+
+    With `graphs` from `read_graphs`, each job is one of those task graphs, drawn with equal chance. A shape such as
+    "fork-join:8" may be given as text, and its tasks' lengths are drawn like those of jobs.
     """
 
     rate: float = 25.0
@@ -162,6 +170,7 @@ class Workload:
     prefix_tokens: int = 0
     token_table: TokenTable | None = None  # set by `of_tokens`
     concurrency: int | None = None
+    graphs: Graphs | None = None
 
     def __post_init__(self) -> None:
         check_number("rate", self.rate, 1e-7, 1e9)
@@ -190,10 +199,23 @@ class Workload:
         if not math.isclose(sum(self.mix.values()), 1, abs_tol=0.011):
             raise InputError(f"the shares of the job types must add up to 1, not {sum(self.mix.values()):g}")
         self._check_tokens()
+        self._check_graphs()
         if self.concurrency is not None:
             check_number("concurrency", self.concurrency, 1, MAX_CLIENTS, whole=True)
             if (self.rate, self.burstiness, self.cycle_amplitude) != (Workload.rate, 1, 0):
                 raise InputError("with a concurrency, jobs are sent as others end; give no rate, bursts or cycle")
+
+    def _check_graphs(self) -> None:
+        if isinstance(self.graphs, str):
+            object.__setattr__(self, "graphs", Graphs.shaped(self.graphs))
+        if self.graphs is None:
+            return
+        if self.has_tokens or self.generator:
+            raise InputError("task graphs go with built-in lengths, and not with tokens or a generator")
+        if isinstance(self.deadline, DefaultDeadline):
+            object.__setattr__(self, "deadline", None)
+        if not self.graphs.is_shape:
+            object.__setattr__(self, "mean_length", max(float(self.graphs.critical_path.mean()), 1e-9))
 
     def _check_tokens(self) -> None:
         if self.input_tokens is None or self.output_tokens is None:
@@ -264,6 +286,9 @@ class Workload:
         """The fields as plain data, for a run's record. Unused features are left out, as in older records."""
         settings = {name: value for name, value in vars(self).items() if name != "generator"} | {"mix": dict(self.mix)}
         del settings["token_table"], settings["rate" if self.concurrency else "concurrency"]
+        del settings["graphs"]
+        if self.graphs:
+            settings |= {"graphs": self.graphs.label, "tasks": float(self.graphs.sizes.mean())}
         if self.token_table:
             settings |= {"token_table": repr(self.token_table), "tokens_cv": None}
         if self.burst_jobs is None:
@@ -282,7 +307,18 @@ class Workload:
     def demand(self) -> np.ndarray:
         """Seconds of length that arrive in a second, for each type."""
         shares = np.array(self.generator.work_shares) if self.generator else self._shares()
-        return self.rate * self.mean_length * shares
+        return self.rate * self._job_mean("work") * shares
+
+    def _job_mean(self, name: str) -> float:
+        """Of the `work` or the `critical_path`. A shape's path is that of tasks of the mean length."""
+        if not self.graphs:
+            return self.mean_length
+        return float(getattr(self.graphs, name).mean()) * (self.mean_length if self.graphs.is_shape else 1)
+
+    @property
+    def usual_length(self) -> float:
+        """About what a job takes alone on matching machines of speed 1."""
+        return self._job_mean("critical_path")
 
     def scaled(self, load: float) -> "Workload":
         """The same jobs, arriving `load` times as fast, or from that many times the clients."""
@@ -304,9 +340,22 @@ class Workload:
             chunks.append(jax.tree.map(np.copy, jax.tree.map(kept, (arrival, job))))
         arrival, job = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
         trace = Trace.of(arrival, job.length, job.type, self.deadline, types=self.types)
+        if self.graphs:
+            return self._with_graphs(trace, job.graph, seed, stream, every)
         sharing = self.sharing
         prefixes = sharing and Prefixes(job.prefix, sharing)
         return replace(trace, input_tokens=job.input_tokens, output_tokens=job.output_tokens, prefixes=prefixes)
+
+    def _with_graphs(self, trace: Trace, graph: np.ndarray, seed: int, stream: int, every: int) -> Trace:
+        graphs, rates = self.graphs, self.rates()
+        assert graphs
+        if graphs.is_shape:
+            check_number("the number of tasks in a trace", trace.jobs * len(graphs.length), 1, MAX_TRACE_JOBS)
+            job, place = np.indices((trace.jobs, len(graphs.length)), np.int32)
+            bits = length_bits(np.uint32(seed), np.int32(stream), job * every, place)
+            drawn = rates.mean_length * LENGTHS[self.lengths].draw(bits, jnp.asarray(rates.cv))
+            graphs, graph = graphs.repeated(np.where(place == 0, trace.length[:, None], drawn)), job[:, 0]
+        return replace(trace, length=graphs.critical_path[graph], graphs=graphs, graph=graph)
 
     def _token_rates(self) -> TokenRates | None:
         if self.input_tokens is None or self.output_tokens is None:
@@ -338,6 +387,7 @@ class Workload:
             bridge_chances=None if self.burst_jobs is None else arrivals.bridge_chances(self.burst_jobs),
             cycle=cycle,
             tokens=self._token_rates(),
+            critical_paths=self.graphs and self.graphs.critical_path[self.graphs.is_shape :].astype(np.float32),
         )
 
     def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.prefixes import PrefixTree
 from jaxsched.runtime import draws
 
@@ -31,6 +32,7 @@ class Job(NamedTuple):
     input_tokens: Array | None = None
     output_tokens: Array | None = None
     prefix: Array | None = None  # a node of the source's `sharing`; None if no two prompts begin alike
+    graph: Array | None = None  # an index into the source's `graphs`, if it has them
 
 
 class Source(Protocol):
@@ -54,6 +56,10 @@ class Source(Protocol):
         """How their prompts share prefixes, if they do."""
 
     @property
+    def graphs(self) -> Graphs | None:
+        """The tasks of the jobs, if those are wide, have estimates or have several."""
+
+    @property
     def concurrency(self) -> int | None:
         """The clients of a closed loop, each of which sends its next job when its last has ended."""
 
@@ -70,14 +76,21 @@ class JobFields(NamedTuple):
     estimates: bool
     tokens: bool
     prefixes: bool
+    graphs: bool = False
 
     def blank(self) -> Job:
         real, whole = jnp.float32(0), jnp.int32(0)
         tokens, prefix = whole if self.tokens else None, whole if self.prefixes else None
-        return Job(real, real, whole, real, real if self.estimates else None, tokens, tokens, prefix)
+        graph = whole if self.graphs else None
+        return Job(real, real, whole, real, real if self.estimates else None, tokens, tokens, prefix, graph)
+
+
+def estimate_factor(bits: Array, error: ArrayLike) -> Array:
+    """Log-normal, with the mean 1 and the log deviation `error`."""
+    return jnp.exp(error * draws.normal(bits) - error * error / 2)
 
 
 def with_estimate(job: Job, error: ArrayLike, seed: ArrayLike, stream: ArrayLike, index: ArrayLike) -> Job:
     """Add a length estimate that is right on average, and off by a log-normal factor of log deviation `error`."""
-    noise = draws.normal(draws.threefry(draws.purpose_key(seed, "estimate"), stream, index)[0])
-    return job._replace(estimate=job.length * jnp.exp(error * noise - error * error / 2))
+    bits = draws.threefry(draws.purpose_key(seed, "estimate"), stream, index)[0]
+    return job._replace(estimate=job.length * estimate_factor(bits, error))

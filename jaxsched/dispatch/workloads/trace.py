@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxsched.dispatch.model.checks import MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, MAX_TYPES, check_number
 from jaxsched.dispatch.model.fleet import Fleet
+from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.jobs import Job
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, PrefixTree, shared_prefixes
 from jaxsched.errors import InputError
@@ -27,6 +28,7 @@ BY_JOB = (
     "prefixes",
     "measured_ttft",
     "measured_response",
+    "graph",
 )
 
 
@@ -53,6 +55,9 @@ class Trace:
     measured_ttft: np.ndarray | None = None  # the log's seconds from arrival to first token; NaN where it has none
     measured_response: np.ndarray | None = None  # and to the last token, or the end of the response
     served_by: Fleet | None = None  # the fleet that made the log, if the lengths were recovered from its responses
+    # Jobs that are wide, have estimates or have several tasks are runs of graphs. Their lengths are critical paths.
+    graphs: Graphs | None = None
+    graph: np.ndarray | None = None  # an index into `graphs`
 
     def __repr__(self) -> str:
         deadlines = "with" if self.has_deadline else "no"
@@ -166,8 +171,15 @@ class Trace:
         """In seconds on a matching machine of speed 1."""
         return float(self.length.mean())
 
+    @property
+    def work(self) -> np.ndarray:
+        """[jobs] Slot-seconds on matching machines of speed 1."""
+        return self.graphs.work[self.graph] if self.graphs else self.length
+
     def demand(self) -> np.ndarray:
-        work = np.bincount(self.type, self.length, len(self.types))
+        work = np.bincount(self.type, self.work, len(self.types))
+        if self.graphs and self.graphs.type is not None:
+            work = self.graphs.demand(np.bincount(self.graph, minlength=len(self.graphs.sizes)), len(self.types))  # type: ignore[arg-type]
         return work / self.arrival[-1] if self.arrival[-1] else np.where(work > 0, np.inf, 0)
 
     def scaled(self, load: float) -> "Trace":
@@ -202,7 +214,8 @@ class Trace:
         gap = np.diff(self.arrival, prepend=-self.arrival[-1] / self.jobs)
         deadline = np.broadcast_to(np.float32(np.inf), self.jobs) if self.deadline is None else self.deadline
         tokens = self.input_tokens, self.output_tokens, None if self.prefixes is None else self.prefixes.nodes
-        return Job(gap.astype(np.float32), self.length.astype(np.float32), self.type, deadline, None, *tokens)  # type: ignore[arg-type]
+        columns = gap.astype(np.float32), self.length.astype(np.float32), self.type, deadline
+        return Job(*columns, None, *tokens, self.graph)  # type: ignore[arg-type]
 
     def draw(self, seed: int, streams: np.ndarray, start: int, steps: int) -> Job:
         index = np.arange(start, start + steps)
@@ -263,6 +276,10 @@ class Resampled:
     @property
     def sharing(self) -> PrefixTree | None:
         return self.trace.sharing
+
+    @property
+    def graphs(self) -> Graphs | None:
+        return self.trace.graphs
 
     @property
     def concurrency(self) -> None:

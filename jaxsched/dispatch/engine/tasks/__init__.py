@@ -1,0 +1,1 @@
+"""The parts of the event engine for jobs that have tasks: their dependencies, and a central queue."""
