@@ -23,6 +23,7 @@ from jaxsched.cluster.offers import Offers
 from jaxsched.cluster.problem import Problem, Spreads
 from jaxsched.errors import InputError, counted
 
+MOST_CLIQUES = 4  # each slows the search a little
 MAX_CELLS = 150_000_000  # pods times shapes
 
 
@@ -141,6 +142,22 @@ def _fitting(sizes: np.ndarray, free: np.ndarray, limit: np.ndarray) -> np.ndarr
     return most
 
 
+def _cliques(clash: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """[shapes, cliques]: the largest sets of shapes of which a node holds one pod in all, as with a host port.
+
+    Each becomes a resource of which a node has 1, so that the bound sees it.
+    """
+    cliques, open_ = [], clash.diagonal().copy()
+    while open_.any():
+        clique, candidates = np.zeros_like(open_), open_.copy()
+        while candidates.any():
+            clique[shape := (candidates * counts).argmax()] = True
+            candidates &= clash[shape] & ~clique
+        open_ &= ~clique
+        cliques += [clique] if clique.sum() > 1 else []
+    return np.array(sorted(cliques, key=lambda clique: -(clique @ counts))[:MOST_CLIQUES]).reshape(-1, len(counts)).T
+
+
 def _refuse_many(shapes: int, pods: int) -> None:
     if shapes > (limit := min(MAX_SHAPES, MAX_CELLS // pods)):
         raise InputError(
@@ -174,6 +191,8 @@ def encode(cluster: Cluster) -> Encoded:
     examples = [indices[0] for indices in shapes]
     counts = np.array([sum(cluster.pods[index].count for index in indices) for indices in shapes])
     sizes, clash = sizes[[size_of[index] for index in examples]], rules.clashes(examples)
+    sizes = np.hstack([sizes, cliques := _cliques(clash, counts)])
+    free = np.pad(free, ((0, 0), (0, cliques.shape[1])), constant_values=1)
     allowed = np.unpackbits([usable[index] for index in examples], axis=1, count=len(free)).T
     whole = Problem(
         counts=counts,

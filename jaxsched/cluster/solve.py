@@ -22,6 +22,7 @@ from jaxsched.cluster.search import Search, as_layout
 from jaxsched.errors import InputError
 
 LEAST_WORK = 4.0  # in the nominal seconds of a `Budget`; many shapes get up to six times as much
+FEW_ROWS = 40  # with this few shapes, there is time for a second linear program
 MOST_ROWS = 1_000  # with more shapes, the linear program is too slow to help
 
 
@@ -70,6 +71,8 @@ def _starts(problem: Problem, random: np.random.Generator, budget: Budget) -> tu
         for charge in (0, bound.cost / 100, bound.cost / 5) if guide.cost > 1.005 * bound.cost else ():
             charged = replace(loose, price=loose.price + charge)
             starts.append(unmerged(greedy(charged, bound.values, random, budget), offers))
+        if len(problem.counts) <= FEW_ROWS and (first := greedy(loose, bound.values, random, budget)).offers.size:
+            bound = relax(loose, first, bound, 0.12, random, budget)[1]
         offers = strict_offers
     first = greedy(strict, guide.values, random, budget)
     starts.append(unmerged(first, offers))

@@ -163,7 +163,7 @@ def is_valid(cluster, nodes):
     apps = {pod["name"]: pod for _, _, pods in nodes for pod in pods}.values()
     alone = Counter((zone, pod["name"]) for _, zone, pods in nodes for pod in pods if pod["alone_in_zone"])
     return (
-        all(used[kind["name"]] <= (kind["max_nodes"] or 99) for kind in cluster["types"])
+        all(used[kind["name"]] <= (kind["max_nodes"] or 10**6) for kind in cluster["types"])
         and max(alone.values(), default=1) == 1
         and all(_spread_holds(cluster, nodes, app, spread) for app in apps for spread in app["spreads"])
         and all(_node_holds(cluster, *node) for node in nodes)

@@ -12,12 +12,12 @@ from scipy.optimize import linprog
 
 import jaxsched
 from jaxsched.cluster import solve
-from jaxsched.cluster.bound import fractional_worth, whole_worth
+from jaxsched.cluster.bound import fluid_bound, fractional_worth, whole_worth
 from jaxsched.cluster.budget import Budget
 from jaxsched.cluster.check import Check
 from jaxsched.cluster.encode import encode
 from jaxsched.cluster.exact import Exact
-from jaxsched.cluster.model import HOST, ZONE, Cluster, Node, NodeType, Pods, Requirement, Spread
+from jaxsched.cluster.model import HOST, ZONE, Cluster, HostPort, Node, NodeType, Pods, Requirement, Spread
 from jaxsched.formats.clusters import ClusterFiles, read_cluster
 from tests.cluster import brute_force
 
@@ -68,6 +68,23 @@ def test_the_heuristics_alone_give_a_valid_mix_and_bound(seed, tmp_path, monkeyp
     row = jaxsched.cheapest_nodes(*written(tmp_path, cluster), zones=cluster["zones"]).row
     assert row["lower_bound"] <= optimum <= row["objective"]
     assert is_valid(cluster, row)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mix_of_many_replicas_is_valid(seed, tmp_path, short_search):
+    cluster = brute_force.random_cluster(seed)
+    for app in cluster["apps"]:
+        app |= {"replicas": 23 * app["replicas"], "alone_in_zone": False, "pool": None, "not_zone": None}
+    for kind in cluster["types"]:
+        kind |= {"max_nodes": None, "zone": None, "tainted": False} | {key: 4 * kind[key] for key in ("cpu", "memory")}
+    row = jaxsched.cheapest_nodes(*written(tmp_path, cluster), zones=cluster["zones"]).row
+    assert row["feasible"] and is_valid(cluster, row)
+
+
+def test_the_bound_sees_a_host_port_that_many_shapes_share():
+    pods = [Pods(f"p{i}", {"cpu": Fraction(i)}, 9, host_ports=(HostPort(80, "TCP", ""),)) for i in range(1, 9)]
+    problem = encode(Cluster(pods, [NodeType("n", Fraction(1), {"cpu": 99, "pods": 99})])).problem
+    assert fluid_bound(problem, problem.price, Budget(1)).cost == pytest.approx(72, rel=0.01)
 
 
 def test_the_check_judges_random_placements_as_the_brute_force_does(tmp_path):
