@@ -22,7 +22,7 @@ from jaxsched.cluster.search import Search, as_layout
 from jaxsched.errors import InputError
 
 LEAST_WORK = 4.0  # in the nominal seconds of a `Budget`; many shapes get up to six times as much
-FEW_ROWS = 40  # with this few shapes, there is time for a second linear program
+FEW_ROWS = 40  # with this few shapes, there is time for a second linear program, and for restarts
 MOST_ROWS = 1_000  # with more shapes, the linear program is too slow to help
 
 
@@ -98,6 +98,21 @@ def _cheapest_start(search: Search, starts: list[Placement]) -> Layout | None:
     return best
 
 
+def _restarted(search: Search, best: Layout | None, least: float) -> Layout | None:
+    """Short searches from other starts. Spreads over hosts keep the local search near its first nodes."""
+    problem, random, budget = search.problem, search.random, search.budget
+    choices = _with_spread_caps(problem, hosts=False), _with_spread_caps(problem, hosts=True)
+    while budget.used < 0.75 and search.cost(best) > 1.03 * least:
+        # Each start has other prices, and sets out to use fewer nodes or more.
+        prices = problem.price * random.lognormal(0, 0.5, len(problem.max_nodes))[problem.type]
+        prices += least * random.choice([0, 0.01, 0.2])
+        start = greedy(replace(choices[random.integers(2)], price=prices), search.values, random, budget)
+        if layout := search.settled(start, bool(random.integers(2)), budget.used + 0.02):
+            layout = search.improved(layout, least, budget.used + 0.015)
+            best = layout if search.cost(layout) < search.cost(best) else best
+    return best
+
+
 def _search(encoded: Encoded, cluster: Cluster, seed: int, budget: Budget) -> tuple[Layout, Fraction | None]:
     """The best layout, and a lower bound or else None if it is proved optimal."""
     problem, random = encoded.problem, np.random.default_rng(seed)
@@ -114,6 +129,8 @@ def _search(encoded: Encoded, cluster: Cluster, seed: int, budget: Budget) -> tu
     placement, proved = solve_exactly(problem, bound, cost, budget)
     if placement and problem.price[placement.offers].sum() < cost:
         best = as_layout(placement)
+    if not (proved or problem.spreads.by_zone.all()) and len(problem.counts) <= FEW_ROWS:
+        best = _restarted(search, best, float(least))
     if best is None:
         pods = cluster.pods[encoded.pods[search.obstacle or 0][0]]
         limits = ["the limits on nodes"] * bool(np.isfinite(problem.max_nodes).any())

@@ -158,7 +158,9 @@ def test_yaml_folders_and_streams_of_json_give_the_same_pods():
     Path("chart/templates/all.yml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     Path("rendered.txt").write_text(text)
     Path("stream.json").write_text("\n".join(json.dumps(each, indent=1) for each in objects))
-    for name in ("chart", "rendered.txt", "stream.json"):
+    listed = json.loads(Path("pods.json").read_text()) | {"metadata": {"resourceVersion": ""}}
+    Path("kubectl.yaml").write_text(yaml.safe_dump(listed))
+    for name in ("kubectl.yaml", "chart", "rendered.txt", "stream.json"):
         assert read_cluster(ClusterFiles([Path(name)], Path("types.csv"))).cluster == expected
 
 

@@ -11,7 +11,7 @@ import yaml
 from jaxsched.errors import InputError
 from jaxsched.formats.opening import ending, read_text, reading, text_blocks
 
-MAX_YAML = 30_000_000  # characters; YAML takes twenty times as long to parse as JSON
+MAX_YAML = 30_000_000  # characters that are parsed at once
 YAML_ENDINGS, TABLE_ENDINGS = (".yaml", ".yml"), (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".xlsm", ".vbp")
 _UNUSED_LISTS = ("env", "envFrom", "args", "command", "managedFields", "volumeMounts", "images")
 _SPACE = re.compile(r"\s*")
@@ -57,14 +57,19 @@ def _from_json(path: Path, text: str) -> Iterator[Any]:
 
 
 def _from_yaml(path: Path, text: str) -> Iterator[Any]:
-    if len(text) > MAX_YAML:
-        raise InputError(f"{path} has more YAML than the limit of {MAX_YAML // 10**6} MB; use kubectl's -o json")
-    try:
-        yield from yaml.load_all(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        mend = "if it is a chart's template, pass the output of helm template" if "{{" in text else "mend its syntax"
-        raise InputError(f"{path}{line}: not YAML; {mend}") from None
+    # Parsing takes 50 times the text's memory, so a list in kubectl's layout, with no anchors, goes item by item.
+    by_item = text.startswith("apiVersion: v1\nitems:\n- ") and not re.search(r"(?m)[:-] &\w+( |$)|^---", text)
+    first_line = 1
+    for part in re.split(r"(?m)^(?=- |kind: List$)", text) if by_item else [text]:
+        if len(part) > MAX_YAML:
+            raise InputError(f"{path} has more YAML than the limit of {MAX_YAML // 10**6} MB; use JSON")
+        try:
+            yield from yaml.load_all(part, _Loader)
+        except (yaml.YAMLError, ValueError) as error:
+            line = f", line {first_line + mark.line}" if (mark := getattr(error, "problem_mark", None)) else ""
+            mend = "if it is a chart's template, pass helm template's output" if "{{" in part else "mend its syntax"
+            raise InputError(f"{path}{line}: not YAML; {mend}") from None
+        first_line += part.count("\n")
 
 
 def _objects(document: Any, kind: str = "") -> Iterator[dict[str, Any]]:
@@ -74,7 +79,7 @@ def _objects(document: Any, kind: str = "") -> Iterator[dict[str, Any]]:
             yield from _objects(item, kind)
     elif isinstance(document, dict) and document:
         kind = str(document.get("kind", kind))
-        if kind.endswith("List") and "spec" not in document:
+        if (kind.endswith("List") or not kind) and "spec" not in document:
             yield from _objects(document.get("items"), kind.removesuffix("List"))
         else:
             yield document | {"kind": kind}
