@@ -72,7 +72,7 @@ def test_the_heuristics_alone_give_a_valid_mix_and_bound(seed, tmp_path, monkeyp
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_mix_of_many_replicas_is_valid(seed, tmp_path, short_search):
-    cluster = brute_force.random_cluster(seed)
+    cluster = brute_force.random_cluster(seed) | {"zones": ["a", "b", "c"]}  # as many as any minDomains asks for
     for app in cluster["apps"]:
         app |= {"replicas": 23 * app["replicas"], "alone_in_zone": False, "pool": None, "not_zone": None}
     for kind in cluster["types"]:
