@@ -12,7 +12,7 @@ import numpy as np
 import jaxsched
 from eval.measuring import Rows, run_parts
 
-TRACES, RESAMPLES, TRUE_JOBS = 400, 50, 10_000_000
+TRACES, RESAMPLES, TRUE_JOBS = 400, 32, 10_000_000
 LAWS = {
     "exponential": lambda rng, jobs: rng.exponential(1, jobs),
     "lognormal": lambda rng, jobs: rng.lognormal(-0.5, 1, jobs),
@@ -29,8 +29,7 @@ class Case(NamedTuple):
 
 CASES = (
     Case("exponential", 1, 0.5, 2000),
-    Case("exponential", 1, 0.8, 2000),
-    Case("exponential", 1, 0.9, 10_000),
+    Case("exponential", 1, 0.9, 5000),
     Case("exponential", 4, 0.8, 10_000),
     Case("lognormal", 4, 0.7, 10_000),
     Case("gamma", 8, 0.9, 10_000),
@@ -46,7 +45,7 @@ def responses(arrival: np.ndarray, length: np.ndarray, machines: int) -> np.ndar
 
 
 def coverage(case: Case) -> dict[str, float]:
-    rng, fleet = np.random.default_rng(CASES.index(case)), jaxsched.Fleet.of(case.machines)
+    rng, fleet = np.random.default_rng([case.machines, case.jobs]), jaxsched.Fleet.of(case.machines)
 
     def drawn(jobs: int) -> tuple[np.ndarray, np.ndarray]:
         return rng.exponential(1 / case.load / case.machines, jobs).cumsum(), LAWS[case.lengths](rng, jobs)

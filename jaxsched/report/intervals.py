@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-# Fitted to single-server queues with three laws of lengths. eval/quality/intervals.py checks them on other logs.
-TAIL_WIDENING = {"mean": 0.15, "p95": 0.3, "p99": 1.0}
-NARROW = 0.2  # of the estimate
+# Fitted to queues of 1 to 16 machines with four laws of lengths. eval/quality/intervals.py checks them on other logs.
+TAIL_WIDENING = {"success": 0.3, "mean": 0.4, "p50": 0.1, "p95": 0.6, "p99": 1.2}
+NARROW = 0.05  # of the estimate
 
 
 class Variance(NamedTuple):
@@ -54,8 +54,9 @@ def skew_factor(half: float, estimate: float, figure: str) -> float:
 
     A log that happens to lack a long queue gives a low estimate and a low variance together, so a plain interval
     falls short too often. A queue's standard error grows as the square of its mean, so the interval is first made to
-    reach as far up as one for the reciprocal, by a factor of at most 2. A figure of the tail rests on the few longest
-    queues, and no copy has longer ones than the log. It is widened further, by less as its interval gets narrow.
+    reach as far up as one for the reciprocal, by a factor of at most 2. The tail rests on the few longest queues,
+    and no copy has longer ones than the log. So the interval is widened further, the more as the figure depends on the
+    tail, and by less once it is narrow.
     """
     if not (half > 0 and estimate > 0):
         return 1.0
