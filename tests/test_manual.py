@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -19,30 +17,10 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
-def test_the_tutorial_on_a_small_log_of_the_same_shape(tmp_path):
-    rng, rows = np.random.default_rng(0), 600
-    log = {
-        "gmt_create": pd.Timestamp("2024-11-15")
-        + pd.to_timedelta(rng.exponential(15, rows).cumsum().round(), unit="s"),
-        "predict_type": rng.choice(["TXT_2_IMG", "IMG_2_IMG"], rows),
-        "exec_time_seconds": rng.gamma(2, 14, rows).round(),
-        "negative_prompt_length": rng.choice([26, np.nan], rows),
-    }
-    pd.DataFrame(log).to_csv(tmp_path / "lora_request_trace.csv", index=False)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    script = "".join(blocks("docs/tutorial.md", "sh"))
-    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
-    assert "the smallest fleet that meets success=0.99" in printed
-    assert "1 stream of 180 jobs on 3 machines" in printed
-    assert (tmp_path / "results/four/report.html").exists()
-    (call,) = blocks("docs/tutorial.md", "python")
-    assert subprocess.check_output([sys.executable, "-c", call], cwd=tmp_path, text=True) == "send it to machine 1\n"
-
-
-@pytest.mark.slow
-def test_the_autoscaling_tutorial_prints_what_it_says(tmp_path):
-    page = "docs/autoscaling-tutorial.md"
-    subprocess.run([sys.executable, "-c", *blocks(page, "python")], cwd=tmp_path, check=True)
+def test_the_tutorial_prints_what_it_says(tmp_path):
+    page = "docs/tutorial.md"
+    make_log, call = blocks(page, "python")
+    subprocess.run([sys.executable, "-c", make_log], cwd=tmp_path, check=True)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     script = "".join(blocks(page, "sh"))
     printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
@@ -55,12 +33,18 @@ def test_the_autoscaling_tutorial_prints_what_it_says(tmp_path):
     found = words_and_numbers(re.search(r"^Autoscaling to .*", printed, re.MULTILINE)[0])
     assert found == (words, pytest.approx(numbers, rel=0.02))
     assert "Each policy by outage.start" in printed and (tmp_path / "results/web/fleet.png").exists()
+    assert subprocess.check_output([sys.executable, "-c", call], cwd=tmp_path, text=True) == "send it to machine 1\n"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "expected"),
-    [("README.md", "earliest-finish"), ("docs/compare.md", "best_fit"), ("docs/training.md", "discount=0.9")],
+    [
+        ("README.md", "earliest-finish"),
+        ("docs/compare.md", "is the smallest fleet"),
+        ("docs/balancers.md", "best_fit"),
+        ("docs/training.md", "discount=0.9"),
+    ],
 )
 def test_python_examples(page, expected, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

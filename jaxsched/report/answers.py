@@ -138,7 +138,7 @@ def _autoscaled_answer(sizing: SizingData, row: Row, for_page: bool) -> list[str
         f"{_spending(fixed, sizing)}" + (f", so autoscaling saves {percent(1 - own / other)}." if own < other else ".")
     )
     if (above := row.get("one_above")) and not above["passes"]:
-        sentences.append(f"A target of {round_percent(above['target'])} fails, or would on slightly low readings.")
+        sentences.append(f"A target of {round_percent(above['target'])} fails, or is not safe from low readings.")
     if row["sees"] and not row["real_balancer"]:
         sentences.append("This policy must know each job's length in advance, which a real balancer does not.")
     return sentences

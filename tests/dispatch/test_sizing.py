@@ -4,7 +4,6 @@ import dataclasses
 import signal
 import time
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,13 +118,6 @@ def test_a_limit_on_energy_is_for_the_run_or_for_a_job(tmp_path):
     assert [sized(limit).rows[0]["machines"] for limit in limits] == [4, None, 4, None]
     sized("901J").save(tmp_path)
     assert "use at most 901 J for a job" in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.slow
-def test_the_example_in_the_manual(capsys):
-    page = (Path(__file__).parents[2] / "docs/sizing.md").read_text()
-    exec(page.partition("```python")[2].partition("```")[0], {})
-    assert "machines under round-robin is the smallest fleet" in capsys.readouterr().out
 
 
 def test_every_slo_must_hold():

@@ -1,7 +1,6 @@
 """A sweep gives what `compare` gives at each combination."""
 
 import json
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -75,11 +74,3 @@ def test_hyperparameters_become_columns(tmp_path):
     assert list(alone["mean_response"]) == [row["mean_response"] for row in result.rows[:2]]
     result.save(tmp_path)
     assert len(pd.read_csv(tmp_path / "sweep.csv")) == 3
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*queues grow")
-def test_the_example_in_the_manual(capsys):
-    page = (Path(__file__).parents[2] / "docs/sweep.md").read_text()
-    exec(page.partition("```python")[2].partition("```")[0], {})
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-3:]] == ["20", "30", "40"]
