@@ -34,7 +34,7 @@ def picture(report: MixReport) -> Figure:
     labels = [f"{count:,} × {printable(types[index].name)[:28]}" for index, count in counts.items()]
     if len(labels) > MOST_TYPES:
         rest = list(counts.values())[MOST_TYPES - 1 :]
-        labels[MOST_TYPES - 1 :] = [f"{sum(rest):,} of {len(rest)} other types"]
+        labels[MOST_TYPES - 1 :] = [f"{sum(rest):,} nodes of {len(rest)} other types"]
     rows, priced = np.arange(len(labels)), report.named.priced
     figure = Figure((9, 1.5 + 0.32 * len(rows)), dpi=130, layout="constrained")
     panels = list(figure.subplots(1, len(resources) + priced, sharey=True, squeeze=False)[0])
