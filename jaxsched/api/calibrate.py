@@ -149,7 +149,7 @@ def _fit(log: Trace, replica: Group, times: Times, stop: int, after_round: Calla
         raise InputError("the log's first requests all took no time; skip them with --window or --where")
 
     def errors_of(values: np.ndarray) -> np.ndarray:
-        predicted = _with_decoding(_predict(part, replica, dict(zip(TERMS, values.tolist(), strict=True))))
+        predicted = _with_decoding(_predict(part, replica, dict(zip(TERMS, values.tolist(), strict=False))))
         return np.concatenate([relative_errors(predicted[name][at], wanted[name][at]) for name, at in known.items()])
 
     assert part.output_tokens is not None

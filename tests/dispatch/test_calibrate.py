@@ -120,6 +120,14 @@ def test_equal_requests_that_never_overlap_cannot_tell_the_coefficients_apart(fo
 
 
 @pytest.mark.slow
+def test_an_overhead_that_the_log_cannot_show_is_not_made_up(folder):
+    step = {"base": 0.01, "prefill_token": 1e-4, "sequence": 0, "kv_token": 0}
+    log = served(np.arange(120) * 10.0, 5 + np.arange(120) % 7 * 8, 3 + np.arange(120) % 5, (16, 64, None, step))
+    with warnings.catch_warnings(action="ignore", category=js.InputWarning):
+        assert fitted(log).step == pytest.approx(step, rel=0.02, abs=1e-6)
+
+
+@pytest.mark.slow
 def test_a_log_with_only_ends_is_fitted_to_those(folder):
     with pytest.warns(js.InputWarning) as warned:
         result = fitted(varied_log().drop(columns="first_token"))

@@ -29,6 +29,9 @@ INDEPENDENT = 10
 LEAST_NOISE = 0.01  # assumed in judging what a log can tell, however closely it is fitted
 
 
+ErrorsOf = Callable[[np.ndarray], np.ndarray]  # from the values of the first TERMS
+
+
 class StepFit(NamedTuple):
     step: dict[str, float]  # to four digits
     undetermined: tuple[str, ...]  # the coefficients that the log does not tell from the others
@@ -111,18 +114,16 @@ def _reach(start: _Point, direction: np.ndarray, point: Callable[[np.ndarray], _
     return distance / WIDEST
 
 
-def fit_step(
-    errors_of: Callable[[np.ndarray], np.ndarray], decode_seconds: float, after_round: Callable[[], None]
-) -> StepFit:
-    """The TERMS with the least `errors_of(values)`, from a rough guess at the seconds of a step of decoding."""
-    unit = USUAL * decode_seconds / 2
+def _search(errors_of: ErrorsOf, unit: np.ndarray, after_round: Callable[[], None]) -> StepFit:
+    """Over the first TERMS, one for each `unit`."""
+    each_alone = np.eye(len(unit))
 
     def point(place: np.ndarray) -> _Point:
-        place = np.maximum(place, LEAST_BASE * np.eye(len(TERMS))[0])
+        place = np.maximum(place, LEAST_BASE * each_alone[0])
         return _Point(place, errors_of(place * unit))
 
-    best = point(np.ones(len(TERMS)))
-    reach = np.array([_reach(best, direction, point) for direction in np.eye(len(TERMS))])
+    best = point(np.ones(len(unit)))
+    reach = np.array([_reach(best, direction, point) for direction in each_alone])
     axes, probes, least_noise = np.diag(reach), [best], np.inf
     for number in range(ROUNDS):
         spread = np.clip(np.quantile(np.abs(best.errors), 0.8), NARROWEST, WIDEST)
@@ -139,5 +140,15 @@ def fit_step(
             best = point(best.place + move)
         axes = _axes(slopes * reach, LONGEST_AXIS) * reach
         after_round()
-    step = {name: float(f"{seconds:.4g}") for name, seconds in zip(TERMS, best.place * unit, strict=True)}
+    step = {name: float(f"{seconds:.4g}") for name, seconds in zip(TERMS, best.place * unit, strict=False)}
     return StepFit(step, _undetermined(best, slopes))
+
+
+def fit_step(errors_of: ErrorsOf, decode_seconds: float, after_round: Callable[[], None]) -> StepFit:
+    """The coefficients with the least errors, from a rough guess at the seconds of a step of decoding.
+
+    Many logs begin after the overhead, so it is fitted only where the log can tell it from the other terms.
+    """
+    unit = USUAL * decode_seconds / 2
+    fit = _search(errors_of, unit, after_round)
+    return _search(errors_of, unit[:-1], lambda: None) if TERMS[-1] in fit.undetermined else fit
