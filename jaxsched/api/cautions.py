@@ -38,7 +38,8 @@ def _idle_operations(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
                 f"the autoscaler may run only its first {counted(least, 'machine')}, so the outage of machine "
                 f"{spared[0]} may hit one that is not running; machine 0 is the first to run"
             )
-        if rules.target and rules.target * (1 + rules.tolerance) >= fleet.full_utilization:
+        counts_queues = fleet.is_llm and rules.metric in ("demand", "waiting")
+        if rules.target and rules.target * (1 + rules.tolerance) >= fleet.full_utilization and not counts_queues:
             yield "the autoscaler's target is within its tolerance of full machines, so load never makes it add one"
 
 

@@ -88,7 +88,8 @@ class Setup(NamedTuple):
         held = (
             LONE_CAPACITY if size == 1 else max(FIRST_CAPACITY, 2 * self.shared.fleet.width * min(fleet.most_slots, 8))
         )
-        held = max(held, LLM_CAPACITY * fleet.is_llm)
+        if fleet.is_llm:
+            held = max(held, LLM_CAPACITY) if source.jobs > LLM_CAPACITY else LLM_CAPACITY
         if (
             config.streams >= FIRST_CAPACITY
         ):  # clearing more rows than short streams can use would take most of the time

@@ -177,7 +177,7 @@ class Fleet(Table):
             self.autoscale.check_fits(self.machines)
             if self.autoscale.request and self.is_llm:
                 raise InputError("autoscale.request is for cores; an llm fleet follows autoscale.metric")
-            if (self.autoscale.target or 0) > self.full_utilization:
+            if (self.autoscale.target or 0) > self.full_utilization and self.autoscale.metric != "waiting":
                 raise InputError(f"autoscale.target can never be met: full machines read {self.full_utilization:.3g}")
 
     def _check_groups_agree(self) -> None:
@@ -191,8 +191,6 @@ class Fleet(Table):
             raise InputError('a fleet with roles needs replicas with role = "prefill" and with "decode", and no others')
         if self.autoscale and self.autoscale.metric != "demand" and not self.is_llm:
             raise InputError('autoscale.metric needs discipline = "llm"; other machines are scaled by their busy slots')
-        if self.autoscale and self.autoscale.request and self.is_llm:
-            raise InputError('autoscale.request is a number of cores; for discipline = "llm", choose a metric')
         if self.is_split and (self.autoscale or any(group.max_jobs for group in self.groups)):
             raise InputError("autoscale and max_jobs are for one pool of machines, and prefill and decode are two")
         if len({group.idle_watts is None for group in self.groups}) > 1:
