@@ -188,6 +188,7 @@ class PureDispatchEnv(PureEnv):
         seed, bits = jax.random.bits(key, (2,), jnp.uint32)
         return self.reset_stream(seed, FIRST_RANDOM_STREAM + bits % FIRST_RANDOM_STREAM, params)
 
+    @partial(jax.jit, static_argnums=0)
     def step_env(
         self, key: Array, state: DispatchState, action: ArrayLike, params: DispatchParams
     ) -> tuple[Array, DispatchState, Array, Array, Info]:
