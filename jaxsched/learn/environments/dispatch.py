@@ -30,6 +30,7 @@ from jaxsched.learn.simulator import Episode, Simulator
 from jaxsched.runtime.kernels.call import kernel
 
 FIRST_RANDOM_STREAM = 2**30  # far past those that `compare` scores
+MOST_JOBS_IN_LANES = 1024  # a larger job buffer is updated in place, since lanes work on a copy
 INPUTS = ("bounded", "balancer")
 
 
@@ -160,7 +161,8 @@ class PureDispatchEnv(PureEnv):
         """An engine with a job buffer runs as a kernel, since `vmap` would copy the buffer at every event."""
         if not self._given.engine.capacity:
             return function(*arguments)
-        return take(kernel(function)(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], arguments)), 0)
+        lanes = None if self._given.engine.capacity <= MOST_JOBS_IN_LANES else 1
+        return take(kernel(function, lanes=lanes)(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], arguments)), 0)
 
     def _observed(self, state: DispatchState, params: DispatchParams) -> tuple[Array, DispatchState]:
         """The state's observation, and the state with its mask."""

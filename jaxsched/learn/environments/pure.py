@@ -1,6 +1,7 @@
 """What the pure environments share: gymnax 1's interface, with its automatic reset."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -57,13 +58,20 @@ class PureEnv(ABC):
         `info["final_observation"]` is the last of the old one.
         """
         params = params or self.default_params
-        last, state, reward, terminated, info = self.step_env(key, state, action, params)
-        truncated = self.is_truncated(state, params)
-        observation, state = jax.tree.map(
-            partial(jnp.where, terminated | truncated), self.reset_env(key, params), (last, state)
-        )
-        info |= {"terminated": terminated, "truncated": truncated, "final_observation": last}
-        return observation, state, reward, terminated, truncated, info
+
+        def step(key: Array, state: Any, action: ArrayLike) -> tuple[Array, Any, Array, Array, Array, Info]:
+            last, state, reward, terminated, info = self.step_env(key, state, action, params)
+            truncated = self.is_truncated(state, params)
+            ended = terminated | truncated
+            observation, state = jax.lax.cond(ended, lambda _: self.reset_env(key, params), lambda x: x, (last, state))
+            info |= {"terminated": terminated, "truncated": truncated, "final_observation": last}
+            return observation, state, reward, terminated, truncated, info
+
+        return self._call(step, key, state, action)  # type: ignore[no-any-return]
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)`, in whichever way suits this environment's state."""
+        return function(*arguments)
 
     def is_truncated(self, state: Any, params: Any) -> Array:
         return jnp.asarray(state.time >= params.max_steps_in_episode)
