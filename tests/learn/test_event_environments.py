@@ -139,3 +139,18 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(js.InputError, match=message):
             js.PureDispatchEnv(**options)
+
+
+@pytest.mark.slow
+def test_under_vmap_each_environment_resets_by_itself_when_its_jobs_have_ended():
+    env = js.PureDispatchEnv(js.Workload(jobs=5), js.Fleet([js.Group(2, discipline="shared")]), reward=lambda job: 1)
+
+    def episodes(key):
+        def step(state, number):
+            _, state, reward, terminated, *_ = env.step(jax.random.fold_in(key, number), state, number % 2)
+            return state, (reward, terminated)
+
+        return jax.lax.scan(step, env.reset(key)[1], jnp.arange(12))[1]
+
+    reward, terminated = jax.jit(jax.vmap(episodes))(jax.random.split(KEY, 4))
+    assert (reward == 1).all() and (terminated == (np.arange(12) % 5 == 4)[None]).all()
