@@ -43,6 +43,7 @@ def troubled(load=1, queue_limit=3, timeout=0.6, max_jobs=4, mtbf=20, silent=Tru
         js.Group(4, discipline="shared", speed=1 / load, max_jobs=max_jobs, mtbf=mtbf, mttr=2, **WATTS),
         js.Group(4, slots=2, speed=1 / load, max_jobs=max_jobs + 2, **WATTS),
     ]
+    guards = {"eject_after": 3, "eject_for": 2, "eject_interval": 1, "max_requests": 30, "max_active_retries": 9}
     return js.Fleet(
         groups,
         queue_limit=queue_limit,
@@ -51,8 +52,10 @@ def troubled(load=1, queue_limit=3, timeout=0.6, max_jobs=4, mtbf=20, silent=Tru
         outages=[js.Outage(start=5, duration=4, count=8), js.Outage(start=20, machine=5)],
         detection_delay=1,
         silent_outages=silent,
-        client=js.Client(timeout=1, cancels=cancels, retries=retries, backoff=0.1, jitter=0.5, budget=0.2),
-        autoscale=js.Autoscale(target=0.7, period=2, stabilization=6, startup=1, schedule=[[0, 2], [15, 6]], repeat=25),
+        client=js.Client(timeout=1, cancels=cancels, retries=retries, backoff=0.1, jitter=0.5, budget=0.2, **guards),
+        autoscale=js.Autoscale(
+            target=0.7, period=2, stabilization=6, startup=1, drain_limit=0.5, schedule=[[0, 2], [15, 6]], repeat=25
+        ),
     )
 
 

@@ -14,7 +14,8 @@ import jaxsched as js
 from jaxsched.api.policies import load_policies
 from jaxsched.dispatch.analysis.totals import quantile
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.engine import blocks, program
+from jaxsched.dispatch.engine import blocks, program, tally
+from jaxsched.dispatch.policies.registry import FIXED, NEWER
 from jaxsched.dispatch.simulate import _block_size, simulate
 from jaxsched.runtime.kernels.call import kernel, trying
 from tests.dispatch.test_events import SHARED, troubled
@@ -64,7 +65,7 @@ FORMS = {
     "4 lanes": in_lanes(4),
     "16 lanes": in_lanes(16),
 }
-RULES = [name for name in js.POLICIES if name != "scorer"]
+RULES = [*FIXED, *NEWER]
 
 
 @pytest.mark.parametrize(
@@ -79,21 +80,39 @@ RULES = [name for name in js.POLICIES if name != "scorer"]
 )
 def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, forms):
     config, workload = dataclasses.replace(NOISY, streams=6, recorded=6), dataclasses.replace(BUSY, jobs=150)
-    monkeypatch.setattr(blocks, "FIRST_CAPACITY", 256)
+    # Under `vmap` every branch copies every buffer, so these are made small. The jobs are compared one by one instead.
+    for module, name, size in (
+        (blocks, "FIRST_CAPACITY", 64),
+        (blocks, "ROWS", 64),
+        *((one, "BINS", 4) for one in (blocks, program, tally)),
+    ):
+        monkeypatch.setattr(module, name, size)
 
     def results(form):
         monkeypatch.setattr(program, "kernel", form)
         return simulate(all_in_one(names), workload, fleet, config)
 
-    expected = results(lambda function, axes, lanes: jax.vmap(function, axes))
+    jax.config.update("jax_disable_most_optimizations", True)  # which would take most of the time
+    try:
+        expected = results(lambda function, axes, lanes: jax.vmap(function, axes))
+    finally:
+        jax.config.update("jax_disable_most_optimizations", False)
     for form in forms:
         for ours, theirs in zip(results(FORMS[form]), expected, strict=True):
             assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("fleet", [LIMITED, pytest.param(troubled(), marks=pytest.mark.slow)], ids=["fifo", "events"])
-def test_64_bit_mode_changes_nothing(fleet):
-    policies = all_in_one(["peak-ewma"] if fleet is LIMITED else RULES)
+@pytest.mark.parametrize(
+    ("names", "fleet"),
+    [
+        (["peak-ewma"], SHARED),
+        pytest.param(RULES, LIMITED, marks=pytest.mark.slow),
+        pytest.param(["earliest-finish"], troubled(), marks=pytest.mark.slow),
+    ],
+    ids=["shared cores", "every policy", "every kind of event"],
+)
+def test_64_bit_mode_changes_nothing(names, fleet):
+    policies = all_in_one(names)
     expected = simulate(policies, BUSY, fleet, NOISY)
     with jax.enable_x64():
         for ours, theirs in zip(simulate(policies, BUSY, fleet, NOISY), expected, strict=True):
