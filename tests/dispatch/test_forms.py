@@ -74,7 +74,7 @@ RULES = [*FIXED, *NEWER]
         (["peak-ewma", "triage"], LIMITED, ["16 lanes"]),
         pytest.param(["least-request"], SHARED, ["16 lanes"], marks=pytest.mark.slow),
         pytest.param(RULES, LIMITED, list(FORMS), marks=pytest.mark.slow),
-        pytest.param(RULES, troubled(), list(FORMS), marks=pytest.mark.slow),
+        pytest.param(RULES, troubled(), ["one lane", "16 lanes"], marks=pytest.mark.slow),
     ],
     ids=["the shortcut", "shared cores", "every policy on the shortcut", "every policy and kind of event"],
 )

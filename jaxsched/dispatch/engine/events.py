@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine import balancer, changes, client, endings, service
@@ -39,7 +38,7 @@ from jaxsched.dispatch.engine.state import (
     State,
     Timers,
 )
-from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, FreeRows, get, row_if, select, table_of, when
+from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, FreeRows, branch, get, row_if, select, table_of, when
 from jaxsched.dispatch.engine.usage import Activity, Usage, Used
 from jaxsched.dispatch.engine.view import Finished, View
 from jaxsched.dispatch.policies.policy import Observation
@@ -147,7 +146,7 @@ class Events:
                 fleet, self.discipline, state, event.kind, served.finished, machine, served, carry, on_end
             )
 
-        state, served = lax.cond(event.kind == SERVICE, serve, other, state)
+        state, served = branch(event.kind == SERVICE, serve, other, state)
         if fleet.is_split:
             row = served.finished
             goes_on = (event.kind == SERVICE) & (row >= 0) & get(fleet.llm.servers.prefills_only, machine)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
-from jaxsched.dispatch.engine.tables import NONE, get, put, row_if, select, table_of
+from jaxsched.dispatch.engine.tables import NONE, get, put, repeat, row_if, select, table_of
 
 
 class Node(NamedTuple):
@@ -77,9 +76,9 @@ class Heaps(NamedTuple):
 
         first = get(self.child, root)
         start = self, first, self._next(first), jnp.asarray(NONE)
-        heaps, odd, _, pairs = lax.while_loop(lambda loop: loop[2] >= 0, link_pair, start)
+        heaps, odd, _, pairs = repeat(lambda loop: loop[2] >= 0, link_pair, start)
         last, pairs = jnp.where(odd >= 0, odd, pairs), jnp.where(odd >= 0, pairs, heaps._next(pairs))
-        return lax.while_loop(lambda loop: loop[2] >= 0, link_last, (heaps, heaps.node(last), pairs))[:2]
+        return repeat(lambda loop: loop[2] >= 0, link_last, (heaps, heaps.node(last), pairs))[:2]
 
     def remove(self, root: Array, row: Array) -> tuple["Heaps", Node]:
         """Take any `row` out of the heap at `root`."""

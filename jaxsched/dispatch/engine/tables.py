@@ -1,7 +1,8 @@
 """Reading and changing one row of some arrays, and branching. A row is a machine or an attempt, and NONE is neither."""
 
 from collections.abc import Callable
-from functools import partial
+from contextvars import ContextVar
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -11,9 +12,13 @@ from jax import lax
 from jaxtyping import Array
 
 Tree = TypeVar("Tree")
+Result = TypeVar("Result")
 
 NONE, ZERO = np.int32(-1), np.int32(0)
 NO, YES = np.False_, np.True_
+
+# The conditions of the branches and loops around the code that is being traced.
+_guards: ContextVar[tuple[Callable[[], Any], ...]] = ContextVar("guards", default=())
 
 
 @partial(jax.jit, inline=True)
@@ -46,11 +51,40 @@ def select(flag: Any, new: Tree, old: Any) -> Tree:
     return jax.tree.map(lambda one, other: jnp.where(flag, one, other), new, old)
 
 
+def _guarded(flag: Callable[[Tree], Any], function: Callable[[Tree], Result]) -> Callable[[Tree], Result]:
+    """`function`, in which `repeat` knows that the stream runs it only if `flag` holds."""
+    outer = _guards.get()
+
+    def traced(tree: Tree) -> Result:
+        token = _guards.set((*outer, lambda: flag(tree)))
+        try:
+            return function(tree)
+        finally:
+            _guards.reset(token)
+
+    return traced
+
+
+def branch(flag: Array, yes: Callable[[Tree], Result], no: Callable[[Tree], Result], tree: Tree) -> Result:
+    """`lax.cond`, for branches that may `repeat`."""
+    return lax.cond(flag, _guarded(lambda _: flag, yes), _guarded(lambda _: ~jnp.asarray(flag), no), tree)  # type: ignore[no-any-return]
+
+
 def when(flag: Any, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`change(tree)` if `flag`, and else `tree`. A Python bool decides while the code is traced."""
     if isinstance(flag, bool):
         return change(tree) if flag else tree
-    return lax.cond(flag, change, lambda tree: tree, tree)
+    return branch(flag, change, lambda tree: tree, tree)
+
+
+def repeat(goes_on: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: Tree) -> Tree:
+    """`lax.while_loop` for a loop that follows links.
+
+    Under `vmap` a stream also runs the branches that it does not take, where stale links may form a circle. So the
+    loop ends at once there.
+    """
+    taken = reduce(jnp.logical_and, (guard() for guard in _guards.get()), jnp.asarray(True))
+    return lax.while_loop(lambda tree: taken & goes_on(tree), _guarded(goes_on, body), start)
 
 
 def row_if(flag: Any, row: Any) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxsched.dispatch.engine.tables import ZERO, get, put, table_of, when
+from jaxsched.dispatch.engine.tables import ZERO, get, put, repeat, table_of, when
 from jaxsched.dispatch.workloads.prefixes import ROOT, PrefixTree
 
 
@@ -92,7 +92,7 @@ class Cache(NamedTuple):
         def size(entry: Array) -> Array:
             return get(self.unshared, entry) + get(self.tokens, entry)
 
-        return lax.while_loop(
+        return repeat(
             lambda at: (at[0] != place.root) & (size(at[0]) <= at[1]),
             lambda at: (get(self.newer, at[0]), at[1] - size(at[0])),
             (get(self.newer, place.root), evicted),
@@ -101,7 +101,7 @@ class Cache(NamedTuple):
     def evict(self, place: Place, evicted: Array) -> "Cache":
         """Without that many of the oldest tokens."""
         kept, left = self._first_kept(place, evicted)
-        tokens, _ = lax.while_loop(
+        tokens, _ = repeat(
             lambda at: at[1] != kept,
             lambda at: (put(at[0], at[1], ZERO), get(self.newer, at[1])),
             (self.tokens, get(self.newer, place.root)),
@@ -119,7 +119,7 @@ class Cache(NamedTuple):
 
     def held(self, place: Place, node: Array) -> Array:
         """How many tokens of the prefix that ends at `node` the running requests hold, or are computing."""
-        node = lax.while_loop(lambda node: self._is_free(place, node), lambda node: get(place.tree.parent, node), node)
+        node = repeat(lambda node: self._is_free(place, node), lambda node: get(place.tree.parent, node), node)
         return get(place.tree.end, node)
 
     def hit(self, place: Place, node: Array, evicted: Array) -> Array:
@@ -133,7 +133,7 @@ class Cache(NamedTuple):
             tokens = jnp.where(stamp - oldest < 0, 0, tokens - jnp.where(place.root + node == kept, lost, 0))
             return get(place.tree.parent, node), found + tokens
 
-        node, found = lax.while_loop(lambda at: self._is_free(place, at[0]), climb, (node, jnp.asarray(ZERO)))
+        node, found = repeat(lambda at: self._is_free(place, at[0]), climb, (node, jnp.asarray(ZERO)))
         return get(place.tree.end, node) + found
 
     def hold(self, place: Place, node: Array) -> tuple["Cache", Array]:
@@ -145,7 +145,7 @@ class Cache(NamedTuple):
             cache, tokens = cache._replace(holders=_add(cache.holders, place.root + node, 1)).without(place.root + node)
             return cache, jnp.where(was_free, get(place.tree.parent, node), ROOT), found + tokens
 
-        cache, _, found = lax.while_loop(lambda at: at[1] != ROOT, climb, (self, node, jnp.asarray(ZERO)))
+        cache, _, found = repeat(lambda at: at[1] != ROOT, climb, (self, node, jnp.asarray(ZERO)))
         return cache, found
 
     def release(self, place: Place, node: Array, computed: Array) -> tuple["Cache", Array]:
@@ -159,5 +159,5 @@ class Cache(NamedTuple):
             cache = cache._replace(holders=_add(cache.holders, entry, -1)).with_entry(place, entry, tokens)
             return cache, jnp.where(is_last, parent, ROOT), freed + tokens
 
-        cache, _, freed = lax.while_loop(lambda at: at[1] != ROOT, climb, (self, node, jnp.asarray(ZERO)))
+        cache, _, freed = repeat(lambda at: at[1] != ROOT, climb, (self, node, jnp.asarray(ZERO)))
         return cache, freed

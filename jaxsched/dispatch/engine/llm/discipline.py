@@ -20,7 +20,7 @@ from jaxsched.dispatch.engine.llm.cache import Cache, Place
 from jaxsched.dispatch.engine.llm.replica import NO_TIME, Batch, Replica, Request, Setup, Stacks, Tables, as_float
 from jaxsched.dispatch.engine.llm.run import Run
 from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
-from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, count, get, put, row_if, select, table_of, when
+from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, branch, count, get, put, row_if, select, table_of, when
 from jaxsched.dispatch.model.llm.server import Server
 from jaxsched.dispatch.model.operations import METRICS
 from jaxsched.dispatch.policies.policy import Observation
@@ -218,7 +218,7 @@ class Replicas:
         def cancel(replica: Replica) -> Replica:
             replica = when(run.steps > 0, lambda replica: replicas.end_run(replica, setup.server), replica)
             replica = replica.changed(run=run._replace(steps=ZERO, elapsed=run.elapsed - run.seconds(run.steps)))
-            return lax.cond(
+            return branch(
                 get(replica.tables.requests.to_prefill, visit.row) == replicas.PREEMPTED,
                 lambda replica: replicas.take_preempted(replica, setup, visit.row, for_good=True)[0],
                 lambda replica: replicas.release(replica, setup, visit.row, NO),

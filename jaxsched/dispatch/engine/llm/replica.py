@@ -16,7 +16,7 @@ from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.llm.cache import Cache, Place
 from jaxsched.dispatch.engine.llm.run import Run
 from jaxsched.dispatch.engine.precision import NOUGHT, Precise
-from jaxsched.dispatch.engine.tables import NONE, ZERO, get, put, row_if, select, when
+from jaxsched.dispatch.engine.tables import NONE, ZERO, get, put, repeat, row_if, select, when
 from jaxsched.dispatch.model.llm.server import Server
 
 NO_TIME = np.float32(0)
@@ -183,7 +183,7 @@ def end_run(replica: Replica, server: Server) -> Replica:
         return when(rest <= 0, _start_decoding, replica.changed(requests=requests)), -rest
 
     replica = Replica(evicted_to(batch, server.kv_tokens - batch.kv_used), replica.tables)
-    return lax.while_loop(lambda loop: loop[1] > 0, prefill_one, (replica, prefilled))[0]
+    return repeat(lambda loop: loop[1] > 0, prefill_one, (replica, prefilled))[0]
 
 
 def release(replica: Replica, setup: Setup, row: Array, preempts: Any) -> Replica:
@@ -274,7 +274,7 @@ def next_run(replica: Replica, server: Server) -> Run:
         pairs += as_float(chunk) * (as_float(known - to_prefill) + as_float(chunk) / 2)
         return row_if(chunk < budget, get(stacks.above, row)), budget - chunk, pairs
 
-    pairs = lax.while_loop(lambda at: at[0] >= 0, add_chunk, (batch.first_in_prefill, prefill, jnp.asarray(NO_TIME)))[2]
+    pairs = repeat(lambda at: at[0] >= 0, add_chunk, (batch.first_in_prefill, prefill, jnp.asarray(NO_TIME)))[2]
     # A request that shares the step's prefill with another has less left than that, and ends the run after one step.
     chunks = jnp.maximum(lax.div(get(requests.to_prefill, batch.first_in_prefill), jnp.maximum(prefill, 1)), 1)
     steps = lax.div(server.kv_tokens - batch.kv_used, prefill + batch.decoding)
