@@ -11,7 +11,15 @@ import numpy as np
 from jaxsched.api.cautions import cautions, oversized, unfilled, warn
 from jaxsched.api.long_run import Plan, Queues, Signs, is_long_run, run_to_settle, without_limit
 from jaxsched.api.policies import PolicyLike
-from jaxsched.api.setting import add_grid_point, describe, identify, named_policies, run_config, shared_width
+from jaxsched.api.setting import (
+    add_grid_point,
+    describe,
+    how_they_pick,
+    identify,
+    named_policies,
+    run_config,
+    shared_width,
+)
 from jaxsched.dispatch.analysis.bound import SuccessBound, success_bound
 from jaxsched.dispatch.analysis.load import arrival_span, check_suited, offered_load, with_defaults
 from jaxsched.dispatch.analysis.totals import Totals
@@ -56,7 +64,7 @@ class Comparison(ComparisonData):
 
 
 class _Measured(NamedTuple):
-    """By policy."""
+    """What one plan gave. The first two fields are by the policy's name."""
 
     seeds: dict[str, list[Figures]]
     histograms: dict[str, np.ndarray]
@@ -294,5 +302,5 @@ def compare(
     )
     warned += warn([*_overloads(rows, verdicts, is_long)])
     settings |= {"streams": plan.config.streams, "resamples": resamples}
-    settings |= {"policies": list(named), "device": str(placement)}
+    settings |= {"policies": list(named), "picks": how_they_pick(named), "device": str(placement)}
     return Comparison(rows, settings, notes, warned, samples, found.histograms, found.frames)

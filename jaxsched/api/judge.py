@@ -53,7 +53,7 @@ def counting(config: RunConfig, slos: Sequence[Slo]) -> RunConfig:
 
 
 def _hastened(fleet: Fleet, load: float) -> Fleet:
-    """For jobs that arrive `load` times as fast: the fleet whose outages and schedule still meet the same jobs."""
+    """Divide the times of outages and of the schedule by `load`, so that faster arrivals meet the same events."""
     outages = [
         replace(one, start=one.start / load, duration=one.duration and max(one.duration / load, 1e-6))
         for one in fleet.outages
@@ -123,10 +123,10 @@ class Judge:
         estimate = float(np.mean([time_quantile(totals, slo.share, slo.measure) for totals in runs]))
         return Verdict(is_met, min(estimate, slo.limit) if is_met else estimate)
 
-    def _lasts(self, workload: Workload, fleet: Fleet) -> bool:
+    def _keeps_up(self, workload: Workload, fleet: Fleet) -> bool:
         """Whether a fleet also keeps up in the long run, when its own run had a given length or followed a clock.
 
-        If its capacity is ever less than the load, a run that was too short to show the harm does not excuse it.
+        If the load ever exceeds its capacity, it must also meet the SLOs in that long run.
         """
         is_long, config = is_open(workload), replace(self.config, streams=CHECKING_STREAMS)
         if workload.generator or (is_long and is_steady(workload, fleet)):
@@ -168,7 +168,7 @@ class Judge:
             during = self._simulate(plan._replace(config=replace(plan.config, window=window, recorded=0)))
             for slo in self._of_jobs if during[0].sums["jobs"].any() else ():
                 verdicts[slo].append(self._judged(slo, during))
-        if passes() and isinstance(source, Workload) and not self._lasts(source, fleet):
+        if passes() and isinstance(source, Workload) and not self._keeps_up(source, fleet):
             queues = Queues.GROWING
         shown = {str(slo): _worst(slo, verdicts[slo]) for slo in self.slos}
         judged = {"passes": passes(), "slo_value": shown[str(self.slos[0])], "slo_values": shown}

@@ -74,7 +74,7 @@ class Plan(NamedTuple):
 
 
 def without_limit(found: Figures) -> Figures:
-    """The long run's figures of a fleet that cannot keep up, whose times are as long as one cares to run it."""
+    """The figures with infinite times, for a fleet that cannot keep up."""
     names = found.values.keys() & QUEUED_TIMES
     samples = {name: np.full_like(found.samples[name], np.nan) for name in names}
     return Figures(found.values | dict.fromkeys(names, np.inf), found.samples | samples)
@@ -114,7 +114,7 @@ def _planned(workload: Workload, fleet: Fleet, length: Length, config: RunConfig
 
 
 def _verdict(now: Signs, before: Signs, is_bounded: bool, is_longest: bool) -> Queues:
-    """On a policy, from its last two runs."""
+    """Judge a policy's queues from its last two runs."""
     if now.has_settled:
         return Queues.BOUNDED
     if is_longest:

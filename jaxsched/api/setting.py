@@ -1,6 +1,6 @@
 """What `compare` and `size` share: naming the policies, and describing a run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, groupby
 from typing import Any
 
@@ -41,6 +41,11 @@ def named_policies(
 def identify(name: str, seeds: Sequence[Policy]) -> dict[str, Any]:
     """The keys that begin a policy's row."""
     return {"policy": name, "sees": seeds[0].sees, "real_balancer": seeds[0].real_balancer}
+
+
+def how_they_pick(named: Mapping[str, Sequence[Policy]]) -> dict[str, str]:
+    """The policies' own descriptions, for the report."""
+    return {name: seeds[0].picks for name, seeds in named.items() if seeds[0].picks}
 
 
 def add_grid_point(row: dict[str, Any], seeds: Sequence[Policy]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxsched.api.cautions import cautions, oversized, unfilled, warn
 from jaxsched.api.compare import Comparison, compare
+from jaxsched.api.deployment_search import fewest
 from jaxsched.api.judge import Judge, counting, outage_windows
 from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, identify, named_policies, run_config, shared_width
@@ -148,9 +149,10 @@ class _Range:
     most: int
     every_size: bool
     jobs: int  # in a run, over all streams
+    is_monotone: bool  # whether more machines can be taken to do no worse
 
     def _last_scanned(self, search: Search) -> int:
-        """How far to try every size when none passes: within the budget, and at least to four times the `first`."""
+        """The size up to which the search tries every one: as far as the budget goes, and at least 4 x `first`."""
         budget = SCAN_BUDGET / (EVENT_COST if search.like.needs_events else 1)
         compiles_once = shared_width(search.judge.seeds, search.like) is not None
         affordable = math.isqrt(int(2 * budget / self.jobs / len(search.judge.seeds))) if compiles_once else 0
@@ -158,8 +160,13 @@ class _Range:
 
     def smallest(self, search: Search) -> Row:
         """The smallest fleet that passes and its figures, or a note on the sizes that were tried."""
-        last = self._last_scanned(search)
-        if (machines := search.smallest(self.first, last, self.most)) is None:
+        if self.is_monotone and not self.every_size:
+            last = self.most
+            machines = fewest(lambda size: size >= self.first and search.passes(size), self.first, last)
+        else:
+            last = self._last_scanned(search)
+            machines = search.smallest(self.first, last, self.most)
+        if machines is None:
             note = f"no fleet of up to {last:,} machines passes"
             larger = listed([f"{size:,}" for size in probes(last, self.most)], "or")
             return {"note": f"{note}, nor does one of {larger}" if larger else note}
@@ -212,7 +219,7 @@ def size(
     `slo` is one text or a list: `success=0.99`, a quantile of response in seconds such as `p99=2.5`, or one of waiting
     such as `wait.p95=0.1`. They must hold with any `spare` machines down, or any one zone with `spare="zone"`, and
     also for the jobs that arrive during each scheduled outage. The fleet must keep up, however few jobs are run.
-    Every size below an answer is known to fail.
+    Every size below an answer is known to fail, except in the long run on machines of one kind, which is bisected.
     A policy that still fails on large fleets is tried only at doubling sizes up to `max_machines`, as its row's `note`
     then says, unless `every_size` is set. The other arguments are those of `compare`, which gives the same figures.
     On an llm fleet, `ttft.p99=0.5` limits the time to the first token and `tpot.p99=50ms` that for each later one.
@@ -251,7 +258,9 @@ def size(
         working = max(
             fitting, _fewest_that_keep_up(source, like, most), *(bound.fewest_machines for bound in bounds.values())
         )
-        sizes = _Range(with_spares(working, like, spare), most, every_size, config.streams * source.jobs)
+        # Long runs are dear, and even out the chance by which more machines of one kind could do worse.
+        is_monotone = is_long and len(like.groups) == 1
+        sizes = _Range(with_spares(working, like, spare), most, every_size, config.streams * source.jobs, is_monotone)
         hopeless = _why_hopeless(bounds)
         if fitting > most:
             hopeless = f"no fleet of up to {most:,} machines has the {widest_task(source):,} slots of the widest task"

@@ -1,7 +1,7 @@
 """One policy's search for its smallest fleet.
 
 More machines are not always better: the next one may be slow or of another type, and a random policy draws anew. So
-the search runs every size in turn.
+this search runs every size in turn.
 """
 
 import math
@@ -23,7 +23,7 @@ Spare = int | Literal["zone"]  # how many machines may be down, or that any one 
 
 
 def _without_zone(fleet: Fleet, zone: int) -> Fleet:
-    """The machines of the other zones. The fleet's own outages still come, but for those of the missing zone."""
+    """The machines of the other zones. They keep the fleet's scheduled outages, except those of the missing zone."""
     group_of = np.repeat(range(len(fleet.groups)), [group.count for group in fleet.groups])
     left = np.bincount(group_of[np.arange(fleet.machines) % fleet.zones != zone], minlength=len(fleet.groups))
     others = replace(fleet, outages=[one for one in fleet.outages if one.zone != zone]).with_counts(left.tolist())
@@ -76,7 +76,7 @@ class Search:
 
     @property
     def least(self) -> int:
-        """The smallest size of which any machine is always left."""
+        """The smallest size that leaves a machine after every loss."""
         return with_spares(1, self.like, self.spare)
 
     def _first_failure(self, machines: int, load: float = 1.0) -> Fleet | None:
@@ -92,7 +92,7 @@ class Search:
         return headroom(lambda load: self._first_failure(machines, load) is None)
 
     def figures(self, machines: int) -> Row:
-        """The result at this size: of an outage that fails or, if none does, of the worst one with `spare` down."""
+        """The figures at this size, after a loss of machines that fails an SLO or, if none does, the worst loss."""
         if self.passes(machines):
             fleets = [*remnants(self.like.resized(machines), self.spare)]
             most_left = machines - (1 if self.spare == ZONE else self.spare)

@@ -13,7 +13,7 @@ from jaxsched.api.cautions import warn
 from jaxsched.api.compare import compare
 from jaxsched.api.long_run import is_long_run
 from jaxsched.api.policies import Loaded, PolicyLike
-from jaxsched.api.setting import describe, named_policies, run_config
+from jaxsched.api.setting import describe, how_they_pick, named_policies, run_config
 from jaxsched.api.variations import changed_fleet, changed_source, fleet_names, source_names
 from jaxsched.dispatch.analysis.load import sized_for
 from jaxsched.dispatch.model.checks import TooManyJobs, check_number
@@ -48,7 +48,7 @@ class Sweep(SweepData):
 
 @dataclass(frozen=True)
 class _Agent:
-    """What to train at each setting. Its grid trains together, and shares a comparison."""
+    """The agent to train at each setting. All points of its hyperparameter grid are trained and compared together."""
 
     name: str
     seeds: int
@@ -198,6 +198,7 @@ def sweep(
     settings = describe(source, fleet, run_config(source, fleet=fleet, **run), is_long)[0] | fixed
     settings |= {"vary": {name: list(map(_cell, values)) for name, values in varied.items()}, "device": str(placement)}
     settings |= {"autoscaled": True} if any(one.autoscale for one in fleets) else {}
+    settings |= {"picks": how_they_pick(named)}
     settings |= {"policies": list(dict.fromkeys(row["policy"] for row in rows))}
     settings |= {"agent": agent, "seeds": seeds, "hyperparameters": dict(hyperparameters or {})} if agent else {}
     return Sweep(rows, settings, list(dict.fromkeys(notes)), warned, unjudged)

@@ -41,7 +41,7 @@ def source_names(source: Workload | Trace) -> tuple[str, ...]:
 
 
 def changed_source(source: Workload | Trace, values: Mapping[str, Any]) -> Workload | Trace:
-    """The jobs with those of the `values` that `source_names` lists. `speed` and `load_scale` apply last."""
+    """Apply to the jobs the `values` that `source_names` lists. `speed` and `load_scale` apply last."""
     speed, load_scale = values.get("speed", 1.0), values.get("load_scale", 1.0)
     check_number("speed", speed, 1e-12, 1e18)
     check_number("load_scale", load_scale, 1e-6, 1e6)
@@ -100,7 +100,7 @@ def _changed_tables(fleet: Fleet, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changed_fleet(fleet: Fleet, values: Mapping[str, Any]) -> Fleet:
-    """The fleet with those of the `values` that `fleet_names` lists. `fleet` applies first.
+    """Apply to the fleet the `values` that `fleet_names` lists. `fleet` applies first.
 
     A group's key changes every group, and an outage's every outage.
     """

@@ -22,7 +22,7 @@ WIDTH = 7  # inches: narrow enough to be read on a phone
 
 
 def safe_label(name: str) -> str:
-    """Names are users' text: a dollar would start a formula, an underscore hide the label, and a path fill the page."""
+    """Escape and wrap a user's name. Matplotlib reads a dollar as a formula, and hides a label that begins with _."""
     return " " + "\n ".join(textwrap.wrap(name, 26, max_lines=3)).replace("$", r"\$")
 
 

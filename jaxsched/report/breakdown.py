@@ -106,7 +106,7 @@ class Served(NamedTuple):
         return table[table["jobs"] > 0]
 
     def _edges(self, most: int) -> np.ndarray:
-        """Of up to `most` equal periods, which hold ten jobs or more on average."""
+        """The edges of up to `most` equal periods, which hold ten jobs or more on average."""
         return np.linspace(0, self.jobs.arrival[-1] or 1.0, min(most, max(self.jobs.jobs // 10, 1)) + 1)
 
     def over_time(self, fleet: Fleet) -> pd.DataFrame:

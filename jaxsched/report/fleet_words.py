@@ -7,7 +7,7 @@ from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.dispatch.model.operations import Autoscale, Client
 from jaxsched.dispatch.model.schema import Says, keys_of
 from jaxsched.errors import counted
-from jaxsched.report.words import duration, listed, percent, period_words, round_percent
+from jaxsched.report.words import duration, listed, period_words, round_percent
 
 MOST_OUTAGES = 3  # that are told one by one
 HOW_LOST = {"rejected": "is rejected", "timed_out": "times out", "failed": "fails"}
@@ -61,14 +61,16 @@ def _machines(fleet: Mapping[str, Any]) -> Iterator[str]:
             yield f"Jobs of type {listed(sorted(names, key=ranks.__getitem__, reverse=True))} leave a queue {place}."
 
 
-def _scaling(autoscale: Mapping[str, Any]) -> Iterator[str]:
+def _scaling(autoscale: Mapping[str, Any], full: float) -> Iterator[str]:
+    """`full` is the utilization that a full machine reads."""
     counts = [machines for _, machines in autoscale["schedule"]]
     if autoscale["target"]:
         low, high = (autoscale["target"] * (1 + sign * autoscale["tolerance"]) for sign in (-1, 1))
+        adding = f"Some are added when they are over {high:.1%} busy" if high < full else "Load never adds one"
         yield (
-            f"The aim is to keep machines {round_percent(autoscale['target'])} busy. "
-            + (f"Some are added when they are over {percent(high)} busy" if high < 1 else "Load never adds one")
-            + f", and some are removed when they have been under {percent(low)} for "
+            f"The aim is to keep machines {round_percent(autoscale['target'])} busy"
+            + (f", as a share of {autoscale['request']:g} slots. " if autoscale["request"] else ". ")
+            + f"{adding}, and some are removed when they have been under {low:.1%} for "
             f"{duration(autoscale['stabilization'] or autoscale['period'])}, "
             f"down to {counted(autoscale['min_machines'], 'machine')}."
         )
@@ -117,7 +119,9 @@ def fleet_facts(settings: Mapping[str, Any]) -> dict[str, str]:
     fleet = settings["fleet"]
     parts = {
         "Fleet": _machines(fleet),
-        "Autoscaling": _scaling(fleet["autoscale"]) if "autoscale" in fleet else (),
+        "Autoscaling": _scaling(fleet["autoscale"], Fleet.from_settings(fleet).full_utilization)
+        if "autoscale" in fleet
+        else (),
         "Failures": _failures(fleet, settings["workload"]),
         "Clients": _clients(fleet["client"]) if "client" in fleet else (),
     }

@@ -1,4 +1,4 @@
-"""A table of text and its columns of figures: compact for a terminal, or for a page that needs no manual."""
+"""A table of text and its columns of figures: compact for a terminal, or spelled out for a page."""
 
 import math
 import statistics
@@ -121,7 +121,7 @@ def growth_columns(rows: Sequence[Row]) -> list[Column]:
 
 
 def resource_names(fleet: Mapping[str, Any]) -> list[str]:
-    """Those of RESOURCES that say something of their own about a fleet, as a run's settings hold it."""
+    """The columns of usage to show: machine-hours, cost if the fleet has prices, and energy if it has watts."""
     priced, metered = any(group["price"] != 1 for group in fleet["groups"]), "idle_watts" in fleet["groups"][0]
     return ["machine_hours", *["cost"] * priced, *["energy_kwh"] * metered]
 

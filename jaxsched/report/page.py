@@ -20,32 +20,6 @@ from jaxsched.report.summary import best_first
 from jaxsched.report.words import listed, spare_words, workload_words
 
 MOST_LINES = 5  # in a picture
-HOW_IT_PICKS = {
-    "random": "Any machine, at random.",
-    "round-robin": "Each machine in turn.",
-    "weighted-round-robin": "Each machine in turn, with more turns for larger machines.",
-    "least-request": "The machine with the fewest unfinished jobs, and the first one listed on a tie.",
-    "least-request-2": "Of two machines drawn at random, the one with fewer unfinished jobs.",
-    "peak-ewma": "Of two machines drawn at random, the one that is less busy and has lately answered faster.",
-    "nginx-least-conn": "The machine with the fewest unfinished jobs for its size, as nginx does it.",
-    "haproxy-leastconn": "An idle machine, or else the least busy one for its size, as HAProxy does it.",
-    "envoy-least-request": "The less busy of two random machines, or turns by size and load, as Envoy does it.",
-    "nginx-random-two": "The less busy of two machines drawn by their size, as nginx does it.",
-    "haproxy-random": "The less busy of two machines drawn by their size, which may be one twice, as HAProxy does it.",
-    "two-choices": "Of two machines drawn at random, the one that will be free sooner.",
-    "earliest": "The machine that will be free first.",
-    "suitable": "The machine of the job's own type that will be free first.",
-    "sensible": "At random, favouring machines that answer fast.",
-    "sensible-windowed": "At random, favouring machines that answered fast in the last seconds.",
-    "earliest-finish": "The machine where the job would finish first.",
-    "triage": "Where the job would finish first, but a job that will be late anyway is kept out of the way.",
-    "least-kv": "The machine whose cache of tokens is least full.",
-    "least-prefill": "The machine with the fewest prompt tokens to read before it can answer this request.",
-    "prefix-affinity": "The machine that has most of this prompt cached, unless it is far busier than the others.",
-    "scorer": "The machine that a trained network scores best.",
-}
-
-
 GUIDE = (
     "These figures come from a simulation. A policy is the rule by which a load balancer picks a machine for each job. "
     "A response is the time from a job's arrival to its end, waiting included. A lost job was rejected, gave up "
@@ -71,8 +45,8 @@ def _framed(result: Result, answer: list[str], facts: dict[str, str], sections: 
         + OF_TOKENS * ("mean_ttft" in result.rows[0])
         + OF_INTERVALS * has_intervals(result.rows)
     )
-    terms = {name: HOW_IT_PICKS[name] for name in result.settings["policies"] if name in HOW_IT_PICKS}
-    return Page(answer, facts, result.all_notes(), sections, guide, terms, result.settings)
+    settings = {name: value for name, value in result.settings.items() if name != "picks"}
+    return Page(answer, facts, result.all_notes(), sections, guide, result.settings["picks"], settings)
 
 
 def _has_default_deadline(result: Result) -> bool:
@@ -102,7 +76,7 @@ def featured(ranked: Sequence[Row], first: Row) -> list[str]:
 
 
 def _page(comparison: ComparisonData, policies: Sequence[str], answer: list[str], grids: list[Grid]) -> Page:
-    """A page about a comparison, whose story follows the first of `policies`."""
+    """A page about a comparison. Its worst period and its fleet over time are those of the first of `policies`."""
     settings, sections = comparison.settings, list[Grid | Picture]()
     facts = {"Jobs": workload_words(settings), **fleet_facts(settings)}
     if "fleet_over_time" in comparison.tables:

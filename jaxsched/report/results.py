@@ -114,7 +114,7 @@ class SizingData(_ByPolicy):
         return next((row for row in rows if row["real_balancer"]), rows[0] if rows else None)
 
     def chosen(self) -> Row:
-        """The answer: `recommended_autoscaled` if it costs less than `recommended`, and is as easy to run."""
+        """The answer: `recommended_autoscaled` or `recommended`. A real balancer comes first, and then the cost."""
         fixed, scaled = self.recommended(), self.recommended_autoscaled()
         answers = [row for row in (fixed, scaled) if row and row["machines"]]
         return min(answers, key=lambda row: (not row["real_balancer"], expense(row)), default=fixed)

@@ -138,7 +138,7 @@ def comparison_text(comparison: ComparisonData) -> str:
 
 
 def sweep_figures(sweep: SweepData) -> list[str]:
-    """The figures of a sweep's table. Those of machines are left out where their count says it all."""
+    """The figures of a sweep's table. Machine-hours and cost are shown only if autoscaling or prices vary them."""
     names = [*METRICS, *(name for name in TASK_METRICS if any(name in row for row in sweep.rows))]
     if any("mean_ttft" in row for row in sweep.rows):
         names[2:] = ["p99_response", *TOKEN_METRICS]

@@ -42,7 +42,7 @@ def duration(seconds: float, digits: int = 3) -> str:
 
 
 def percent(share: float) -> str:
-    """A share to one decimal, or to as many as keep it from reading as none or all."""
+    """A percentage with one decimal, or with more where it would round to 0% or 100%."""
     nearest_end = 100 * min(share, 1 - share)
     return f"{share:.{max(decimals(nearest_end, 1), 1) if nearest_end > 1e-9 else 0}%}"
 
@@ -138,7 +138,7 @@ def workload_words(settings: Mapping[str, Any]) -> str:
 
 
 def without_flags(note: str) -> str:
-    """A note less its clauses about command-line flags, which mean nothing to the reader of a page."""
+    """Remove a note's clauses about command-line flags, which mean nothing to the reader of a page."""
     clauses = re.split(r"(?<=[;.]) ", note)
     kept = " ".join(clause for clause in clauses if not re.search(r"(^|[\s(])--[a-z]", clause))
     return re.sub(r";( [A-Z])", r".\1", kept).rstrip(";.") + "." if kept else ""

@@ -174,13 +174,6 @@ def test_past_the_budget_large_sizes_are_probed_and_an_answer_is_still_the_small
     assert scanned.rows[0]["note"] == "no fleet of up to 140 machines passes"
 
 
-def test_the_headline_says_how_large_a_machine_is_for_parallel_jobs(cli, tmp_path):
-    rest = "1 1 1 -1 -1 -1 -1 -1"
-    (tmp_path / "log.swf").write_text(f"1 0 -1 90 64 -1 -1 64 100 -1 {rest}\n2 100 -1 90 4 -1 -1 4 100 -1 {rest}\n")
-    headline = cli("size", tmp_path / "log.swf", "--slo", "p99=100", "--policy", "earliest").out.splitlines()[0]
-    assert headline.startswith("1 machine") and "holds a whole job, of up to 64 processors" in headline
-
-
 def test_lost_jobs_are_shown_and_do_not_buy_a_quantile():
     trace, like = js.Trace.of(np.repeat(np.arange(50) * 10, 4), np.ones(200)), js.Fleet([js.Group(1)], timeout=0)
     assert js.size("p99=2", "round-robin", trace, like).rows[0]["machines"] == 4

@@ -68,7 +68,8 @@ def steady_part(workload: Workload, fleet: Fleet) -> tuple[Workload, Fleet]:
 def _memory_seconds(workload: Workload, fleet: Fleet) -> float:
     """The longest time for which the fleet feels something that has happened to it, queues aside."""
     cv = LENGTHS[workload.lengths].cv if workload.length_cv is None else workload.length_cv
-    seconds = [usual_seconds(workload, fleet) * (1 if workload.has_tokens else 2 + cv**2)]
+    # A request's usual time is that in a full batch, which already errs on the long side.
+    seconds = [usual_seconds(workload, fleet) * (0.5 if workload.has_tokens else 2 + cv**2)]
     seconds += [(workload.burst_jobs or 0) / workload.rate, workload.prefixes / workload.rate]
     seconds += [min(group.mtbf, group.mttr) for group in fleet.groups if group.mtbf and group.mttr]
     if (rules := fleet.autoscale) and rules.target:
