@@ -64,6 +64,7 @@ def test_size_names_no_fleet_that_cannot_keep_up(length):
     assert machines_for("p99=30", replace(workload, rate=22), ONE_SLOW) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{}, {"jobs": 300}])
 def test_size_covers_the_peak_of_a_cycle(length):
     """The peak needs 9.5 machines, and the mean 5."""
@@ -75,6 +76,7 @@ def test_a_cycle_that_is_too_long_to_run_is_refused():
         row_of(js.Workload(rate=2000, cycle_amplitude=0.5), js.Fleet.of(800))
 
 
+@pytest.mark.slow
 def test_machines_fail_and_scale_as_in_the_long_run():
     flaky = js.Fleet([js.Group(1, slots=16, mtbf=3000, mttr=1000)])
     row = row_of(js.Workload(rate=0.5), flaky)
@@ -84,6 +86,7 @@ def test_machines_fail_and_scale_as_in_the_long_run():
         assert row_of(js.Workload(**jobs), scaled, streams=4)["utilization"] == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_slo_holds_for_the_jobs_that_arrive_during_an_outage():
     """Two jobs of a second arrive each second, and two machines are down for four seconds of a thousand."""
     trace = js.Trace.of(np.arange(2000) // 2, np.ones(2000))
