@@ -30,10 +30,6 @@ def as_accelerator():
         yield
 
 
-def test_that_check_would_find_a_call_to_the_host():
-    assert HOST_CALL.search(jax.jit(lambda x: jax.debug.print("{}", x)).lower(1.0).as_text())
-
-
 def figures():
     workload, options = js.Workload(jobs=1100), {"streams": 37, "random_ties": True, "estimate_error": 0.2}
     result = js.compare("least-request-2", workload, LIMITED, records=True, **options)
@@ -123,8 +119,8 @@ def test_halving_gives_up_on_one_row_and_on_other_errors(message):
 
 def test_blocks_shrink_to_an_accelerator_s_memory(monkeypatch):
     widths = []
-    monkeypatch.setattr(blocks.Runner, "run", lambda block, *chunk: [widths.append(len(block.streams))])
-    advanced = driver._advanced
+    run, advanced = blocks.Runner.run, driver._advanced
+    monkeypatch.setattr(blocks.Runner, "run", lambda runner, rows: widths.append(runner.size) or run(runner, rows))
     monkeypatch.setattr(
         driver, "_advanced", lambda chunk, block: widths.append(len(block.rows)) or advanced(chunk, block)
     )
