@@ -129,7 +129,7 @@ _RULES = (
     Algorithm("random", PAPER_PROBLEMS, list_rule(AS_GIVEN, rules.random_node)),
     _greedy := Algorithm("greedy", PAPER_PROBLEMS, list_rule(AS_GIVEN, rules.greedy)),
     Algorithm("rr", _problems("1235"), list_rule(AS_GIVEN, rules.round_robin)),
-    Algorithm("lpt", _problems("13"), list_rule(LONGEST_FIRST, rules.greedy)),
+    Algorithm("lpt", _problems("13"), list_rule(LONGEST_FIRST, rules.greedy), in_lanes=True),
     _spt := Algorithm("spt", _problems("1235"), list_rule(SHORTEST_FIRST, rules.greedy)),
     Algorithm("bfd", _problems("134"), rules.best_fit_decreasing),
     Algorithm("ffd", _problems("4"), list_rule(LONGEST_FIRST, rules.first_fit)),

@@ -54,7 +54,7 @@ def test_log_cost():
 
 
 def test_many_instances_at_once_give_what_a_few_give():
-    """Many are sorted by size into several blocks."""
+    """Many are sorted by size into several blocks, and LPT then runs in vector lanes."""
     batch = generate_instances("makespan", 700, nodes=(1, 32), tasks=(1, 128), sizes=(0, 5))
     together = run_pool(batch, ["lpt", "random"], assignments=True)
     apart = run_pool(batch[:20], together.algorithms, assignments=True)
