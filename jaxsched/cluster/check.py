@@ -101,6 +101,8 @@ class Check:
         for pods in own:
             if not self._may_run(pods, node.type, node.zone):
                 yield f"{pods.full_name} may not run on {kind.name}"
+            if not self._selects(pods.volume_terms, node.type, node.zone):
+                yield f"{pods.full_name} cannot reach its volumes from {kind.name}"
         everyone = own + self._daemons(node.type, node.zone)
         yield from _meetings(everyone, len(own), HOST)
         ports = [(place, port) for place, pods in enumerate(everyone) for port in pods.host_ports]

@@ -76,6 +76,7 @@ class Pods:
     host_ports: tuple[HostPort, ...] = ()
     anti_affinity: tuple[AntiAffinity, ...] = ()
     spreads: tuple[Spread, ...] = ()
+    volume_terms: tuple[Selector, ...] = ((),)  # a node must match one of these too, but spreads take no notice of them
 
     @property
     def full_name(self) -> str:

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from jaxsched.cluster.matching import avoided, meets, ports_clash, selects_node, tolerates
+from jaxsched.cluster.matching import avoided, matches, meets, ports_clash, selects_node, tolerates
 from jaxsched.cluster.model import ZONE, Cluster, Labels, NodeType, Pods, in_words
 from jaxsched.errors import InputError
 
@@ -53,8 +53,12 @@ class Offers:
     def tolerated(self, pods: Pods) -> np.ndarray:
         return self._each(pods.tolerations, lambda offer: all(tolerates(pods, t) for t in self.kinds[offer].taints))
 
+    def near_volumes(self, pods: Pods) -> np.ndarray:
+        terms = pods.volume_terms
+        return self._each(("terms", terms), lambda offer: any(matches(self.labels[offer], term) for term in terms))
+
     def allowed(self, pods: Pods) -> np.ndarray:
-        allowed = self.selected(pods) & self.tolerated(pods)
+        allowed = self.selected(pods) & self.tolerated(pods) & self.near_volumes(pods)
         for daemon, runs in self.daemons:
             if _clash(pods, daemon):
                 allowed = allowed & ~runs
@@ -66,6 +70,9 @@ class Offers:
             needs = [need for term in pods.node_terms for need in term]
             unmet = [need for need in needs if not any(meets(labels, need) for labels in self.labels)]
             return f"no type has the labels that it requires ({'; '.join(map(str, dict.fromkeys(unmet or needs)))})"
+        if not (selected := selected & self.near_volumes(pods)).any():
+            needs = [need for term in pods.volume_terms for need in term]
+            return f"no type that it selects can reach its volumes ({'; '.join(map(str, dict.fromkeys(needs)))})"
         if not (selected & self.tolerated(pods)).any():
             taint = next(taint for taint in self.kinds[selected.argmax()].taints if not tolerates(pods, taint))
             return f"each type that it selects has a taint that it does not tolerate, such as {taint.key}"
@@ -81,7 +88,7 @@ class Offers:
 
 
 def _depends_on_zone(pods: Pods) -> bool:
-    keys = [need.key for term in pods.node_terms for need in term]
+    keys = [need.key for term in (*pods.node_terms, *pods.volume_terms) for need in term]
     return ZONE in [*keys, *(rule.topology for rule in pods.anti_affinity), *(rule.topology for rule in pods.spreads)]
 
 

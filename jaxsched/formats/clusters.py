@@ -39,6 +39,7 @@ class NamedCluster:
     priced: bool  # if not, a node costs 1
     nodes_today: Counter[str]  # by type
     cost_today: Fraction | None
+    whole: bool  # whether --where left every pod in, so that the mix can replace today's nodes
     account: str  # sentences on what was read
     notes: list[str]  # what a reader of the answer should know
 
@@ -80,6 +81,18 @@ def _cost_today(nodes: Sequence[Labels], types: Sequence[NodeType], notes: list[
         for node in nodes
     )
     return sum(prices, Fraction(0))
+
+
+def _daemon_as_today(daemon: Pods, found: Inventory, keys: set[str]) -> Pods:
+    """A DaemonSet that most of today's nodes run would run on new ones, though the table lacks the labels it selects.
+
+    Clouds put such labels on all their nodes. `keys` are those of the table's labels.
+    """
+    selected = sum(selects_node(daemon, node) for node in found.nodes)
+    if daemon.full_name not in found.widespread and 2 * selected <= len(found.nodes):
+        return daemon
+    terms = (tuple(need for need in term if need.key in keys) for term in daemon.node_terms)
+    return replace(daemon, node_terms=tuple(terms))
 
 
 def _cautions(cluster: Cluster) -> Iterator[str]:
@@ -146,10 +159,18 @@ def read_cluster(files: ClusterFiles) -> NamedCluster:
     zones = sorted(given or {node[ZONE] for node in found.nodes if ZONE in node})
     if given and not (types := [kind for kind in types if kind.labels.get(ZONE, zones[0]) in zones]):
         raise InputError(f"no type of {files.node_types} is in the zones {listed(zones)}; mend --zones")
-    cluster = Cluster(everyone[: len(found.pods)], types, everyone[len(found.pods) :], zones)
+    if found.with_unknown_volumes and len(zones) != 1:
+        raise InputError(
+            f"{found.with_unknown_volumes[0]} has a volume that may tie it to a zone; also pass the output of "
+            "kubectl get pv -o json or, if all nodes are to be in one zone, name it with --zones"
+        )
+    keys = {ZONE, *(key for kind in types for key in kind.labels)}
+    daemons = [_daemon_as_today(daemon, found, keys) for daemon in everyone[len(found.pods) :]]
+    cluster = Cluster(everyone[: len(found.pods)], types, daemons, zones)
     today = None
     if found.nodes and files.node_types:
         today = _cost_today(found.nodes, TypeTable(files.node_types).types(())[0] if files.node_where else types, notes)
     by_type = Counter(node.get(INSTANCE_TYPE, "unknown") for node in found.nodes)
     notes = [printable(note) for note in (*notes, *_cautions(cluster))]
-    return NamedCluster(name, cluster, table is not None, by_type, today, printable(" ".join(accounts)), notes)
+    whole = not (found.left_out["object", "by --where"] or tables and files.table.where)
+    return NamedCluster(name, cluster, table is not None, by_type, today, whole, printable(" ".join(accounts)), notes)

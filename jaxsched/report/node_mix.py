@@ -143,7 +143,7 @@ class MixReport:
         if cost := named.cost_today:
             today += f", for {_hourly(cost)} an hour or {_monthly(cost)} a month"
             change = f"{abs(float(mix.cost / cost - 1)):.1%} {'less' if mix.cost <= cost else 'more'}"
-            today += f"; this mix costs {change}, with no room to spare" * (not left)
+            today += f"; this mix costs {change}, with no room to spare" * (named.whole and not left)
         return [headline, bound, today + "."]
 
     def cautions(self) -> Iterator[str]:

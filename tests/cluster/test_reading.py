@@ -301,6 +301,86 @@ def test_todays_nodes_give_the_zones_and_the_cost_to_beat():
     assert "this mix costs 71.4% less" in str(mix)
 
 
+def volume(claim, *zones, key="topology.ebs.csi.aws.com/zone"):
+    region = {"key": "topology.kubernetes.io/region", "operator": "In", "values": ["r"]}
+    terms = [{"matchExpressions": [{"key": key, "operator": "In", "values": [zone]}, region]} for zone in zones]
+    spec = {"claimRef": {"namespace": "default", "name": claim}}
+    spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": terms}} if terms else None
+    return {"kind": "PersistentVolume", "metadata": {"name": claim}, "spec": spec}
+
+
+def claiming(name, *claims, **more):
+    return pod(name, nodeName="n", volumes=[{"persistentVolumeClaim": {"claimName": c}} for c in claims], **more)
+
+
+def zones_of_pods(*objects, zones="a,b,c"):
+    row = jaxsched.cheapest_nodes(*write(*objects), zones=zones).row
+    return [row["node_zones"][home] if home >= 0 else None for home in row["assignment"]], row
+
+
+def test_a_pod_stays_in_the_zone_of_its_volumes():
+    volumes = volume("in-a", "a"), volume("ab", "a", "b"), volume("bc", "b", "c"), volume("far", "z"), volume("nfs")
+    pods = claiming("x", "in-a", "nfs"), claiming("y", "ab", "bc"), claiming("lost", "far")
+    zones, row = zones_of_pods(*pods, *volumes)
+    assert (zones, row["objective"]) == (["a", "b", None], 0.2)
+    assert f"its volumes ({ZONE} In z)" in row["unplaced"]["default/lost"]
+    replicas = workload("StatefulSet", "db", replicas=2, volumeClaimTemplates=[{"metadata": {"name": "data"}}])
+    assert zones_of_pods(replicas, volume("data-db-0", "c"), volume("data-db-1", "a"))[0] == ["c", "a"]
+    assert zones_of_pods(replicas)[1]["nodes"] == 1
+
+
+def test_a_spread_counts_the_zones_that_a_volume_rules_out():
+    spread = {"labels": {"a": "b"}, "topologySpreadConstraints": [TERM | {"topologyKey": ZONE, "maxSkew": 1}]}
+    pods = claiming("x", "in-a", **spread), pod("y", **spread)
+    assert zones_of_pods(*pods, volume("in-a", "a"), zones="a,b")[0] == ["a", "b"]
+
+
+def test_volumes_that_are_unknown_or_local_are_refused():
+    with pytest.raises(jaxsched.InputError, match="default/db has a volume .* kubectl get pv"):
+        read(claiming("db", "data"), node("1", "large"), node("2", "large", "b"))
+    with pytest.raises(jaxsched.InputError, match="default/db: a local volume"):
+        read(claiming("db", "data"), volume("data", "n", key=HOST))
+    assert counts(read(claiming("db", "data"), node("1", "large"))) == {"db": 1}
+
+
+def test_a_daemon_set_on_most_of_todays_nodes_needs_no_label_that_the_table_lacks():
+    def daemon_load(*objects):
+        apps = [pod(name, nodeName=name) for name in "123"]
+        return jaxsched.cheapest_nodes(*write(*objects, *apps)).row["daemon_load"]["cpu"]
+
+    selector = {"nodeSelector": {"cloud.google.com/gke-netd-ready": "true"}}
+    agents = [pod(f"d-{name}", "DaemonSet/d", nodeName=name, **selector) for name in "12"]
+    today = node("1", "large")
+    today["metadata"]["labels"] |= selector["nodeSelector"]
+    assert daemon_load(*agents) == daemon_load(workload("DaemonSet", template=selector), today) == 3
+    assert daemon_load(agents[0]) == 0
+
+
+def test_a_part_of_the_pods_keeps_the_daemon_sets_and_claims_no_saving():
+    others = [pod("agent-1", "DaemonSet/agent"), pod("dns")]
+    for each in others:
+        each["metadata"]["namespace"] = "kube-system"
+    files = write(*others, pod(containers=[cpu(2)]), node("1", "large"))
+    mix = jaxsched.cheapest_nodes(*files, where="namespace=default")
+    assert (mix.row["tasks"], mix.row["node_types"]) == (1, ["large"]) and "this mix costs" not in str(mix)
+    assert jaxsched.cheapest_nodes(*files, where="namespace!=kube-system").row["node_types"] == ["small"]
+
+
+def test_the_pods_of_a_manifest_have_their_controllers_labels():
+    apart = TERM | {"labelSelector": {"matchLabels": {"job-name": "w"}}}
+    job = workload("Job", parallelism=3, template={"affinity": {"podAntiAffinity": {REQUIRED: [apart]}}})
+    assert jaxsched.cheapest_nodes(write(job)[0], capacity="cpu=8").row["nodes"] == 3
+    spread = {"topologyKey": ZONE, "maxSkew": 1, "labelSelector": {}, "matchLabelKeys": ["pod-template-hash"]}
+    web = workload("Deployment", replicas=3, template={"topologySpreadConstraints": [spread]})
+    assert zones_of_pods(web)[0] == ["a", "b", "c"]
+
+
+def test_manifests_joined_without_a_separator_are_refused():
+    Path("all.yaml").write_text("".join(yaml.safe_dump(workload("Deployment", name)) for name in "ab"))
+    with pytest.raises(jaxsched.InputError, match=r"line \d+: a second kind; put a line of ---"):
+        jaxsched.cheapest_nodes("all.yaml", capacity="cpu=4")
+
+
 def test_no_output_has_a_secret_and_names_stay_text(cli):
     secret = pod("=1+1<b>", containers=[cpu(1, env=[{"name": "KEY", "value": "hunter2"}], args=["hunter2"])])
     secret["metadata"]["annotations"] = {"note": "hunter2"}

@@ -32,6 +32,10 @@ def _slim(mapping: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None and key not in unused}
 
 
+class _Joined(yaml.MarkedYAMLError):
+    """Two objects in one document."""
+
+
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Leaves numbers, dates and truth values as text, so that a label such as 1.10 keeps its spelling."""
 
@@ -41,7 +45,15 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     }
 
 
-_Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: _slim(loader.construct_mapping(node, deep=True)))
+def _mapping(loader: _Loader, node: yaml.MappingNode) -> dict[str, Any]:
+    """PyYAML keeps the last of two equal keys, which would drop an object from files that were joined with cat."""
+    kinds = [key for key, _ in node.value if key.value == "kind"]
+    if len(kinds) > 1:
+        raise _Joined(problem_mark=kinds[1].start_mark)
+    return _slim(loader.construct_mapping(node, deep=True))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:map", _mapping)
 
 
 def _from_json(path: Path, text: str) -> Iterator[Any]:
@@ -67,6 +79,8 @@ def _from_yaml(path: Path, text: str) -> Iterator[Any]:
             yield from yaml.load_all(part, _Loader)
         except (yaml.YAMLError, ValueError) as error:
             line = f", line {first_line + mark.line}" if (mark := getattr(error, "problem_mark", None)) else ""
+            if isinstance(error, _Joined):
+                raise InputError(f"{path}{line}: a second kind; put a line of --- between objects") from None
             mend = "if it is a chart's template, pass helm template's output" if "{{" in part else "mend its syntax"
             raise InputError(f"{path}{line}: not YAML; {mend}") from None
         first_line += part.count("\n")

@@ -14,6 +14,7 @@ from jaxsched.errors import InputError, counted
 from jaxsched.formats.kubernetes import schema
 from jaxsched.formats.kubernetes.documents import read_objects
 from jaxsched.formats.kubernetes.pods import OLD_LABELS, as_pods
+from jaxsched.formats.kubernetes.volumes import volume_terms
 from jaxsched.formats.tables import listed
 
 WORKLOADS = (
@@ -29,10 +30,16 @@ WORKLOADS = (
 SCHEMAS: dict[str, type] = dict.fromkeys(WORKLOADS, schema.Workload) | {
     "Pod": schema.Pod,
     "Node": schema.Node,
+    "PersistentVolume": schema.PersistentVolume,
     "HorizontalPodAutoscaler": schema.Autoscaler,
     "LimitRange": schema.LimitRange,
     "RuntimeClass": schema.RuntimeClass,
 }
+CONTROLLER_LABELS = {  # that a controller adds to its pods, with a value that is the workload's own
+    "Deployment": ["pod-template-hash"],
+    "Rollout": ["rollouts-pod-template-hash"],
+    "StatefulSet": ["controller-revision-hash"],
+} | dict.fromkeys(["Job", "CronJob"], ["job-name", "batch.kubernetes.io/job-name"])
 CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
 
@@ -47,6 +54,8 @@ class Inventory:
     pods: list[Pods] = field(default_factory=list)
     daemons: list[Pods] = field(default_factory=list)
     nodes: list[Labels] = field(default_factory=list)  # today's, without the control plane
+    widespread: set[str] = field(default_factory=set)  # the DaemonSets that most of today's nodes run, by full name
+    with_unknown_volumes: list[str] = field(default_factory=list)  # pods whose volumes exist and are not in the files
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # by a noun and what follows it
     notes: list[str] = field(default_factory=list)
 
@@ -57,12 +66,20 @@ def _has_containers(value: Any, depth: int = 5) -> bool:
     return isinstance(value.get("containers"), list) or any(_has_containers(v, depth - 1) for v in value.values())
 
 
+def _is_daemon(raw: dict[str, Any]) -> bool:
+    """Whether this is a DaemonSet, one of its pods, or a static pod."""
+    match raw:
+        case {"kind": "DaemonSet"} | {"metadata": {"ownerReferences": [{"kind": "DaemonSet" | "Node"}, *_]}}:
+            return True
+    return False
+
+
 class _Reader:
     def __init__(self, paths: Sequence[Path], where: Sequence[str]) -> None:
         self.found, self.conditions = Inventory(), [_condition(text) for text in where]
         self.objects: dict[Key, Any] = {}
         self.files: dict[Key, Path] = {}
-        self.ignored, self.with_volumes = Counter[str](), 0
+        self.ignored = Counter[str]()
         for path in paths:
             for file, raw in read_objects(path):
                 self._add(file, raw)
@@ -72,6 +89,11 @@ class _Reader:
             ): each.spec.min_replicas
             for key, each in self._all("HorizontalPodAutoscaler")
         }
+        self.volumes = {  # by the namespace and the name of their claim
+            (each.spec.claim_ref.namespace, each.spec.claim_ref.name): each
+            for _, each in self._all("PersistentVolume")
+            if each.status.phase != "Released"
+        }
         self.defaults: dict[str, schema.Quantities] = defaultdict(dict)
         for key, limit_range in self._all("LimitRange"):
             for each in (limit for limit in limit_range.spec.limits if limit.type == "Container"):
@@ -80,15 +102,18 @@ class _Reader:
     def _all(self, *kinds: str) -> list[tuple[Key, Any]]:
         return [(key, each) for key, each in self.objects.items() if key.kind in kinds]
 
-    def _wanted(self, key: Key) -> bool:
-        """Several values that one field should equal are alternatives. A name also stands for those that it begins."""
+    def _wanted(self, key: Key, on_every_node: bool) -> bool:
+        """Several values that one field should equal are alternatives. A name also stands for those that it begins.
+
+        What runs on every node does so whichever pods are chosen, so only != leaves it out.
+        """
         equal: dict[str, list[bool]] = defaultdict(list)
         for name, sign, value in self.conditions:
             same = getattr(key, name) == value or name == "name" and key.name.startswith(value + "-")
             if sign == "!=" and same:
                 return False
             equal[name] += [same] * (sign == "=")
-        return all(any(found) for found in equal.values() if found)
+        return on_every_node or all(any(found) for found in equal.values() if found)
 
     def _add(self, file: Path, raw: dict[str, Any]) -> None:
         metadata = raw["metadata"] if isinstance(raw.get("metadata"), dict) else {}
@@ -98,7 +123,7 @@ class _Reader:
         annotations = metadata["annotations"] if isinstance(metadata.get("annotations"), dict) else {}
         if key.kind == "Kustomization" and "spec" not in raw:
             raise InputError(f"{file} patches other files; pass the output of kubectl kustomize")
-        if runs_pods and not self._wanted(key):
+        if runs_pods and not self._wanted(key, _is_daemon(raw)):
             self.found.left_out["object", "by --where"] += 1
         elif runs_pods and "helm.sh/hook" in annotations and "status" not in raw:
             self.found.left_out["Helm hook", ""] += 1
@@ -132,16 +157,23 @@ class _Reader:
                 kinds = ["CronJob"] if owner.kind == "Job" else ["Deployment", "Rollout"]
                 yield from (key._replace(kind=kind, name=stem) for kind in kinds)
 
-    def _pods(self, key: Key, pod: schema.Pod, daemon: bool = False) -> Pods:
+    def _pods(self, key: Key, pod: schema.Pod, daemon: bool = False, own_claims: Sequence[str] = ()) -> Pods:
         admitted, spec = bool(pod.status.phase), pod.spec
+        claims = [*own_claims, *(claim.claim_name for each in spec.volumes if (claim := each.persistent_volume_claim))]
+        # The volumes of a manifest are yet to be made, wherever its pods go.
+        running = spec.node_name if admitted else self.objects[key].metadata.creation_timestamp
+        if claims and running and not (daemon or self.volumes):
+            self.found.with_unknown_volumes.append(f"{key.namespace}/{key.name}")
         try:
             if spec.node_name and not admitted:
                 raise InputError("its nodeName ties it to one node, which is not modelled")
             if not admitted and (runtime := self.objects.get(Key("RuntimeClass", "default", spec.runtime_class_name))):
                 spec.overhead = spec.overhead or runtime.overhead.pod_fixed
                 spec.node_selector |= runtime.scheduling.node_selector
-                spec.tolerations += runtime.scheduling.tolerations
-            return as_pods(pod, key.name, key.namespace, {} if admitted else self.defaults[key.namespace], daemon)
+                spec.tolerations += [each for each in runtime.scheduling.tolerations if each not in spec.tolerations]
+            pods = as_pods(pod, key.name, key.namespace, {} if admitted else self.defaults[key.namespace], daemon)
+            volumes = filter(None, (self.volumes.get((key.namespace, claim)) for claim in claims))
+            return pods if daemon else replace(pods, volume_terms=volume_terms(volumes))
         except InputError as error:
             mend = f"change it, or leave it out with --where name!={key.name}"
             raise InputError(f"{self.files[key]}: {key.kind} {key.namespace}/{key.name}: {error}; {mend}") from None
@@ -160,6 +192,7 @@ class _Reader:
     def read_pods(self, control_plane: set[str]) -> tuple[set[Key], dict[Key, Pods]]:
         """Gives the controllers that have live pods, and the largest pod of each DaemonSet."""
         live, daemons, static, hosts = set[Key](), dict[Key, Pods](), defaultdict(list), set()
+        copies_of = Counter[str]()
         for key, pod in self._all("Pod"):
             if pod.status.phase in ("Succeeded", "Failed") or pod.metadata.deletion_timestamp:
                 finished = pod.status.phase in ("Succeeded", "Failed")
@@ -172,13 +205,14 @@ class _Reader:
             hosts.add(pod.spec.node_name)
             if daemon_set := next((owner for owner in owners if owner.kind == "DaemonSet"), None):
                 one = replace(self._pods(key, pod, daemon=True), name=daemon_set.name)
+                copies_of[one.full_name] += 1
                 largest = Counter(daemons.get(daemon_set, one).requests) | Counter(one.requests)
                 daemons[daemon_set] = replace(one, requests=largest)  # type: ignore[arg-type]
             elif any(owner.kind == "Node" for owner in owners):
                 static[key._replace(name=key.name.removesuffix(f"-{pod.spec.node_name}"))].append((key, pod))
             else:
                 self.found.pods.append(self._pods(key, pod))
-                self.with_volumes += any(volume.persistent_volume_claim for volume in pod.spec.volumes)
+        self.found.widespread = {name for name, count in copies_of.items() if 2 * count > len(hosts - {""})}
         for common, copies in static.items():  # a static pod that most nodes have, as kube-proxy may be, is a daemon
             if 2 * len(copies) > len(hosts - {""}) and copies[0][1].metadata.labels.get("tier") != "control-plane":
                 daemons[common] = replace(self._pods(*copies[0], daemon=True), name=common.name)
@@ -209,9 +243,18 @@ class _Reader:
             elif _ended(workload) or workload.spec.suspend:
                 self.found.left_out["job", "finished or suspended"] += 1
             elif count := self._replicas(key, spec):
-                self.found.pods.append(replace(self._pods(key, spec.template), count=count))
-                claims = [volume.persistent_volume_claim for volume in spec.template.spec.volumes]
-                self.with_volumes += count * any([*claims, *spec.volume_claim_templates])
+                spec.template.metadata.labels |= dict.fromkeys(CONTROLLER_LABELS.get(key.kind, []), key.name)
+                self.found.pods += self._copies(key, spec.template, spec.volume_claim_templates, count)
+
+    def _copies(self, key: Key, template: schema.Pod, claims: list[schema.ClaimTemplate], count: int) -> list[Pods]:
+        """A workload's pods. Those of a StatefulSet differ once their own volumes exist."""
+        pods = []
+        for ordinal in range(min(count, len(self.volumes)) if claims else 0):
+            own = [f"{claim.metadata.name}-{key.name}-{ordinal}" for claim in claims]
+            pods.append(replace(self._pods(key, template, own_claims=own), name=f"{key.name}-{ordinal}"))
+        if rest := count - len(pods):
+            pods.append(replace(self._pods(key, template, own_claims=[c.metadata.name for c in claims]), count=rest))
+        return pods
 
     def _replicas(self, key: Key, spec: schema.WorkloadSpec) -> int:
         if key.kind in ("Job", "CronJob"):
@@ -229,8 +272,6 @@ class _Reader:
             )
         if scaled := sum(key in self.objects for key in self.least_replicas) * (not self._all("Pod")):
             yield f"Autoscalers may raise the replicas of {counted(scaled, 'workload')} above those counted here."
-        if self.with_volumes:
-            yield f"The volumes of {counted(self.with_volumes, 'pod')} are taken to be available on any node."
 
 
 def _ended(job: schema.Workload) -> bool:

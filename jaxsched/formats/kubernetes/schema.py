@@ -95,8 +95,12 @@ class Container(Fields):
     ports: list[Port] = []
 
 
+class Claim(Fields):
+    claim_name: str = ""
+
+
 class Volume(Fields):
-    persistent_volume_claim: dict[str, Any] | None = None
+    persistent_volume_claim: Claim | None = None
 
 
 class PodSpec(Fields):
@@ -122,8 +126,8 @@ class Owner(Fields):
 
 class Metadata(Fields):
     name: str = ""
-    generate_name: str = ""
     namespace: str = ""
+    creation_timestamp: str = ""
     labels: dict[str, str] = {}
     owner_references: list[Owner] = []
     deletion_timestamp: str = ""
@@ -160,6 +164,10 @@ class JobTemplate(Fields):
     spec: "WorkloadSpec"
 
 
+class ClaimTemplate(Fields):
+    metadata: Metadata = field(default_factory=Metadata)
+
+
 class WorkloadSpec(Fields):
     template: Pod | None = None
     job_template: JobTemplate | None = None
@@ -167,7 +175,7 @@ class WorkloadSpec(Fields):
     parallelism: Count | None = None
     completions: Count | None = None
     suspend: bool = False
-    volume_claim_templates: list[Any] = []
+    volume_claim_templates: list[ClaimTemplate] = []
 
 
 class Workload(Fields):
@@ -183,6 +191,20 @@ class NodeSpec(Fields):
 class Node(Fields):
     metadata: Metadata
     spec: NodeSpec = field(default_factory=NodeSpec)
+
+
+class VolumeAffinity(Fields):
+    required: NodeSelector | None = None
+
+
+class PersistentVolumeSpec(Fields):
+    claim_ref: Metadata = field(default_factory=Metadata)
+    node_affinity: VolumeAffinity = field(default_factory=VolumeAffinity)
+
+
+class PersistentVolume(Fields):
+    spec: PersistentVolumeSpec
+    status: Status = field(default_factory=Status)
 
 
 class AutoscalerSpec(Fields):
