@@ -24,6 +24,7 @@ MAX_AMOUNT = 1e18
 CURRENCY = r"^[$€£] ?| ?([$€£]|hourly)$"
 DEFAULT_LABELS = {"kubernetes.io/os": "linux", ARCH: "amd64"}
 ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "x86": "amd64", "aarch64": "arm64", "arm": "arm64"}
+ARM_TYPES = r"(a1|[a-z]+\d+g[a-z]*)[.-]|(t2a|[cn]4a)-|Standard_[A-Z]+\d+p"  # at AWS, Google and Azure
 ROLES = {  # the headings that each column may have, as `name_key` spells them
     "name": ("name", "apiname", "instancetype", "machinetype", "nodetype", "type", "instance"),
     "price": ("price", "priceperhour", "hourlyprice", "usdperhour", "eurperhour", "costperhour", "cost"),
@@ -104,6 +105,8 @@ def _items(column: Column, pattern: str, example: str) -> list[list[tuple[str, .
 
 def _labels(columns: dict[str, Column]) -> list[Labels]:
     labels = [DEFAULT_LABELS | {INSTANCE_TYPE: name} for name in columns["name"].text()]
+    for own in labels:
+        own |= {ARCH: "arm64"} if re.match(ARM_TYPES, own[INSTANCE_TYPE]) else {}
     for role, key in (("arch", ARCH), ("zone", ZONE)):
         for own, value in zip(labels, columns[role].text(), strict=True) if role in columns else ():
             own |= {key: ARCHITECTURES.get(value.lower(), value.lower()) if key == ARCH else value} if value else {}

@@ -61,7 +61,10 @@ def random_cluster(seed, most_pods=6):
             }
         )
     daemon = {"name": "agent", "cpu": 0.5, "memory": 1, "pool": some(0.4, "x"), "tolerates": draw.random() < 0.5}
-    return {"zones": zones, "types": types, "apps": apps, "daemon": some(0.6, daemon)}
+    cluster = {"zones": zones, "types": types, "apps": apps, "daemon": some(0.6, daemon)}
+    for app in apps:
+        app["disk_zone"] = some(0.15, draw.choice(zones))
+    return cluster
 
 
 def _template(app):
@@ -74,6 +77,7 @@ def _template(app):
     zone_term = {"matchExpressions": [{"key": ZONE, "operator": "NotIn", "values": [app.get("not_zone")]}]}
     spec = {
         "containers": [{"name": "main", "resources": {"requests": requests}, "ports": ports}],
+        "volumes": [{"persistentVolumeClaim": {"claimName": app["name"]}}],
         "nodeSelector": app["pool"] and {"pool": app["pool"]},
         "tolerations": [{"key": "special", "operator": "Exists"}] * app["tolerates"],
         "affinity": {
@@ -96,8 +100,14 @@ def _template(app):
     return {"metadata": {"labels": {"app": app["name"], "tier": "app" if "replicas" in app else "node"}}, "spec": spec}
 
 
+def _volume(app):
+    term = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": [app["disk_zone"]]}]}
+    claim, affinity = {"namespace": "default", "name": app["name"]}, {"required": {"nodeSelectorTerms": [term]}}
+    return {"kind": "PersistentVolume", "spec": {"claimRef": claim, "nodeAffinity": affinity}}
+
+
 def objects(cluster):
-    return [
+    return [_volume(app) for app in cluster["apps"] if app["disk_zone"]] + [
         {
             "apiVersion": "apps/v1",
             "kind": "Deployment" if "replicas" in app else "DaemonSet",
@@ -138,6 +148,7 @@ def _node_holds(cluster, kind, zone, pods):
         all(sum(pod[resource] for pod in everyone) <= kind[resource] for resource in ("cpu", "memory"))
         and len(everyone) <= kind["max_pods"]
         and all(_selects(pod, kind, zone) and _tolerates(pod, kind) for pod in pods)
+        and all(pod["disk_zone"] in (None, zone) for pod in pods)
         and sum(bool(pod["port"]) for pod in pods) <= 1
         and not any(a["avoids"] == b["name"] for i, a in enumerate(pods) for j, b in enumerate(pods) if i != j)
     )

@@ -273,6 +273,12 @@ def test_a_doubtful_table_of_types_is_refused(table, cause):
         read(pod(containers=[container({"cpu": 1, "memory": "1Gi"})]), types=table)
 
 
+def test_an_arm_type_is_known_by_its_name():
+    types = "name,price,cpu\nm7g.large,1,2\nt2a-standard-2,1,2\nStandard_D2ps_v5,1,2\ng4dn.xlarge,2,4\n"
+    files = write(pod(nodeSelector={"kubernetes.io/arch": "amd64"}), types=types)
+    assert jaxsched.cheapest_nodes(*files).row["node_types"] == ["g4dn.xlarge"]
+
+
 def test_a_gpu_of_another_maker_is_not_nvidias():
     types = "name,price,gpus,gpu_name\namd,1,1,radeon-pro-v520\nnvidia,2,1,t4\n"
     files = write(pod(containers=[container(limits={"nvidia.com/gpu": 1})]), types=types)

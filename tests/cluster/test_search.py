@@ -74,7 +74,9 @@ def test_the_heuristics_alone_give_a_valid_mix_and_bound(seed, tmp_path, monkeyp
 def test_a_mix_of_many_replicas_is_valid(seed, tmp_path, short_search):
     cluster = brute_force.random_cluster(seed) | {"zones": ["a", "b", "c"]}  # as many as any minDomains asks for
     for app in cluster["apps"]:
-        app |= {"replicas": 23 * app["replicas"], "alone_in_zone": False, "pool": None, "not_zone": None}
+        app |= {"replicas": 23 * app["replicas"], "alone_in_zone": False} | dict.fromkeys(
+            ["pool", "not_zone", "disk_zone"]
+        )
     for kind in cluster["types"]:
         kind |= {"max_nodes": None, "zone": None, "tainted": False} | {key: 4 * kind[key] for key in ("cpu", "memory")}
     row = jaxsched.cheapest_nodes(*written(tmp_path, cluster), zones=cluster["zones"]).row
