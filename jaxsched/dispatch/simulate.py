@@ -18,7 +18,6 @@ from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_RECORDS, check_number
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.workloads.jobs import Source, power_of_two
-from jaxsched.errors import InputError
 from jaxsched.runtime import devices, hosts
 
 STREAMS_PER_CORE = 64  # with up to this many for each core, the CPU is about as fast as an accelerator
@@ -56,7 +55,7 @@ def _run_blocks(
     watch: Watch | None,
 ) -> Iterator[tuple[int, Totals]]:
     """A setup's index and its totals on some of the streams, with each setup's streams in order."""
-    lock, ended = threading.Lock(), threading.Event()
+    lock = threading.Lock()
     done, total = 0, sum(setup.source.jobs for setup in setups) * len(streams)
     counts: list[dict[int, Counts]] = [{} for _ in setups]  # by the block's first stream
 
@@ -71,7 +70,8 @@ def _run_blocks(
                 watch(jax.tree.map(lambda *blocks: sum(blocks), *counts[index].values()))
 
     def stop_if_asked() -> None:
-        if ended.is_set() or (stop and stop.is_set()):
+        devices.stop_if_unwanted()
+        if stop and stop.is_set():
             raise CancelledError
 
     def run_in_turn(index: int, rows: range, size: int) -> list[Totals]:
@@ -108,7 +108,7 @@ def _run_blocks(
 
     # Policies take turns, so that the cores compile different ones. The last are the slowest, so they start first.
     turns = zip_longest(*map(tasks, reversed(range(len(setups)))))
-    for index, parts in devices.map_blocks(run, filter(None, chain.from_iterable(turns)), ended):
+    for index, parts in devices.map_blocks(run, filter(None, chain.from_iterable(turns))):
         yield from ((index, part) for part in parts)
 
 
@@ -174,8 +174,5 @@ def simulate(
     with devices.cpu_if_narrow(len(streams), STREAMS_PER_CORE):
         parts = _run_blocks([setups[i] for i in own], streams, progress, stop, watch)
         for i, part in parts if streams else ():
-            if np.any(part.sums.get("invalid", 0)):
-                name, last = policies[own[i]].name, fleet.machines - 1
-                raise InputError(f"{name} chose a machine outside 0 to {last}, or compared NaN costs")
             joiners[own[i]].add(part)
     return [_from_all_hosts(joiner) for joiner in joiners]

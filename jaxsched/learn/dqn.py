@@ -36,6 +36,8 @@ MAX_BYTES = 2**33  # of all the members' states
 FEWEST_IN_LANES = 12  # members; fewer are faster one at a time, with the vectors spanning their matrices
 LANE_PRODUCTS = 2**17  # weights x batch, up to which a core takes 16 members at once
 KERNEL_PRODUCTS = 2**23  # weights x batch, up to which an update is faster in a kernel than by XLA's matrix products
+CALL_PRODUCTS = 2**29  # in one call, for a member
+LOOK_AHEAD_PRODUCTS = 2**19  # what running a busy fleet ahead for one decision counts as
 
 
 class Epoch(NamedTuple):
@@ -65,13 +67,18 @@ class DeepQ(Trainer):
 
     config: QLearning = static()  # with the `TRACED` fields blank
     network: nn.Module = static()
-    small: bool = static()  # whether an update is within KERNEL_PRODUCTS
+    products: int = static()  # weights x batch: about the multiplications of an update
     simulator: Simulator
     unit: Any  # seconds of a typical job
 
     @property
     def epoch_steps(self) -> int:
         return self.config.epoch_steps
+
+    @property
+    def steps_at_once(self) -> int:
+        decision = self.products // self.config.batch + self.simulator.looks_ahead * LOOK_AHEAD_PRODUCTS
+        return max(CALL_PRODUCTS // (self.products + self.config.streams * decision), 1)
 
     @property
     def masked(self) -> int:
@@ -81,7 +88,7 @@ class DeepQ(Trainer):
     @property
     def in_kernel(self) -> bool:
         """Whether whole steps run in a kernel. A GPU's would leave each member's matrix products to one thread."""
-        return self.small and devices.on_cpu()
+        return self.products <= KERNEL_PRODUCTS and devices.on_cpu()
 
     def grown(self) -> Self:
         return self.replace(simulator=self.simulator.grown())  # type: ignore[no-any-return]
@@ -224,7 +231,7 @@ def agent(own: nn.Module | None, dueling: bool, imitates: bool) -> Agent:
 
         products = weights * config.batch * (1 if own is None else machines)
         simulator = setting.simulator(setting.reward or config.reward, tracks_jobs=config.inputs == "balancer")
-        learner = DeepQ(config, network_for(config, machines), products <= KERNEL_PRODUCTS, simulator, unit)
+        learner = DeepQ(config, network_for(config, machines), products, simulator, unit)
         cohort = Cohort(
             learner,
             len(members),

@@ -78,7 +78,10 @@ def _map(work: Callable[[Block], Block], blocks: Sequence[Block]) -> list[Block]
         within = slice(rows.start - block.rows.start, rows.stop - block.rows.start)
         return work(block if rows == block.rows else block._replace(rows=rows, states=take(block.states, within)))
 
-    return list(chain(*devices.map_blocks(lambda one: devices.in_halves(partial(on_rows, one), one.rows), blocks)))
+    def in_parts(block: Block) -> list[Block]:
+        return devices.in_halves(partial(on_rows, block), block.rows)
+
+    return list(chain(*devices.map_blocks(in_parts, blocks, abandon=True)))
 
 
 def _gathered(parts: Sequence[Any], like: Callable[[], Any]) -> Any:

@@ -159,6 +159,10 @@ class Evolver(Trainer):
     def epoch_steps(self) -> int:
         return self.config.generations  # type: ignore[no-any-return]
 
+    @property
+    def steps_at_once(self) -> int:
+        return 1
+
     def grown(self) -> Self:
         return self.replace(simulators=tuple(one.grown() for one in self.simulators))  # type: ignore[no-any-return]
 
@@ -185,14 +189,10 @@ class Evolver(Trainer):
         return state, None, unperturbed, {"reward": value, "loss": -value}
 
     def run_steps(self, states: State, episodes: None, batches: Any, first: Any, stop: Any) -> Any:  # type: ignore[override]
-        results, states = [], jax.device_get(states)
-        for row, batch in enumerate(batches):
-            state, logs = take(states, row), []
-            for number in range(first, stop):
-                state, _, *logged = self.step(state, None, number, batch)
-                logs.append(tuple(logged))
-            results.append((state, None, jax.tree.map(lambda *parts: np.sum(parts), *logs)))
-        return stack(results)
+        """Generation `first` of each member in turn."""
+        states = jax.device_get(states)
+        steps = [self.step(take(states, row), None, int(first), batch) for row, batch in enumerate(batches)]
+        return stack([(state, None, (sums, metrics)) for state, _, sums, metrics in steps])
 
     def weights(self, state: State) -> Any:
         return state.weights

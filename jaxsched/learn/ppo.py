@@ -38,6 +38,7 @@ from jaxsched.runtime.kernels.call import kernel
 FEATURES = 11  # of a machine, besides its demand
 SEES = "backlogs, lengths, deadlines"
 GROUP = 4  # streams that face the same jobs
+CALL_DECISIONS = 2**16  # in one call, for a member
 TRACED = ("price", "learning_rate", "discount", "gae_lambda", "clip", "entropy")
 
 
@@ -201,6 +202,10 @@ class PPO(Trainer):
     @property
     def epoch_steps(self) -> int:
         return self.config.updates
+
+    @property
+    def steps_at_once(self) -> int:
+        return max(CALL_DECISIONS // (self.config.streams * self.config.horizon), 1)
 
     def grown(self) -> Self:
         return self.replace(simulator=self.simulator.grown())  # type: ignore[no-any-return]

@@ -15,6 +15,7 @@ from jaxsched.learn.episodes import Setting, from_table, job_table, training_str
 from jaxsched.learn.learner import Learner, Metrics, map_members, take
 from jaxsched.learn.rewards import Reward
 from jaxsched.learn.simulator import Simulator, Sums
+from jaxsched.runtime import devices
 from jaxsched.runtime.kernels.call import kernel
 
 CURVES = ("success_rate", "mean_response", "loss")  # the figures that are kept for each whole epoch
@@ -29,6 +30,11 @@ class Trainer(Learner):
     @property
     def epoch_steps(self) -> int:
         raise NotImplementedError
+
+    @property
+    def steps_at_once(self) -> int:
+        """In one call of `run_steps`, which nothing can interrupt. They should take a core well under a second."""
+        return 16
 
     def begin(self, epoch: Array, batch: Any) -> Any:
         """One member's episodes at the start of an epoch."""
@@ -101,6 +107,10 @@ def _figures(sums: Sums | None, metrics: Metrics, steps: int) -> dict[str, Any]:
     return (sums.means() if sums else {}) | {name: total / steps for name, total in metrics.items()}
 
 
+def _summed(parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *each: np.sum(each, axis=0), *parts)
+
+
 class Epochs:
     """The `run` of a trainer's cohort. An epoch in which a job buffer fills is run again with larger buffers."""
 
@@ -129,17 +139,23 @@ class Epochs:
         episodes, parts = trainer.begin_all(np.int32(epoch), batches), []
         logged: dict[str, Any] = {}
         for point, (first, stop) in enumerate(pairwise(edges)):
-            states, episodes, part = trainer.run_steps(states, episodes, batches, first, stop)
-            sums, metrics = jax.device_get(part)
-            if sums and sums.overflows.any():
-                return None
+            calls = []
+            for steps_of_call in devices.cut(range(first, stop), trainer.steps_at_once):
+                devices.stop_if_unwanted()
+                bounds = np.int32(steps_of_call.start), np.int32(steps_of_call.stop)
+                states, episodes, result = trainer.run_steps(states, episodes, batches, *bounds)
+                sums, metrics = jax.device_get(result)
+                if sums and sums.overflows.any():
+                    return None
+                calls.append((sums, metrics))
+            sums, metrics = _summed(calls)
             parts.append((sums, metrics))
             figures = {"step": stop, **_figures(sums, metrics, stop - first), **self._held_out_figures(trainer, states)}
             for name, values in figures.items():
                 logged.setdefault(LOG + name, np.full((members, LOG_POINTS), np.nan))[:, point] = values
         # A learner that does not count its own jobs is described by the held-out ones.
         whole = {name.removeprefix("held_out_"): x for name, x in figures.items() if name.startswith("held_out_")}
-        sums, metrics = jax.tree.map(lambda *each: np.sum(each, axis=0), *parts)
+        sums, metrics = _summed(parts)
         whole |= _figures(sums, metrics, steps)
         logged |= {name: whole[name] for name in CURVES if name in whole}
         return states, {name: x for name, x in logged.items() if self.deadlines or not name.endswith("success_rate")}

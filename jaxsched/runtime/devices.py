@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -152,9 +152,20 @@ def in_halves(work: Callable[[range], Result], rows: range) -> list[Result]:
     return [part for half in cut(rows, -(-len(rows) // 2)) for part in in_halves(work, half)]
 
 
+# In a worker's thread: set once nobody waits for its block any more.
+_unwanted: ContextVar[Event | None] = ContextVar("unwanted", default=None)
+
+
+def stop_if_unwanted() -> None:
+    """A long block calls this between its parts. It raises `CancelledError` if the block's `map_blocks` has ended."""
+    if (unwanted := _unwanted.get()) and unwanted.is_set():
+        raise CancelledError
+
+
 def _awaited(future: Future[Result]) -> Result:
     """The result. It waits in short spells, because a wait with no timeout can sleep through Ctrl-C."""
     while not future.done():
+        stop_if_unwanted()
         wait([future], timeout=0.2)
     return future.result()
 
@@ -165,18 +176,19 @@ def map_blocks(
     """Yield `work(block)` for each block in order, with one block running on each worker.
 
     Compiled code releases the GIL, so threads fill the cores without a change to JAX's configuration. Only a few
-    results wait at any time, and an interrupt stops after the blocks that are running; it sets `stop`, so that long
-    blocks can return early. With `abandon`, for long blocks that cannot, it does not wait for them.
+    results wait at any time. An interrupt or an error sets `stop`, and ends the running blocks at their next
+    `stop_if_unwanted`. With `abandon`, for blocks that may take long to get there, it does not wait for them.
     """
     # Once glibc has freed a piece this large it keeps smaller ones for reuse, instead of faulting in their pages anew.
     np.empty(31 * 2**20, np.uint8)
     mark_used()
-    count, devices, x64 = workers(), _devices(), jax.enable_x64.value
+    count, devices, x64, ended = workers(), _devices(), jax.enable_x64.value, stop or Event()
     free: SimpleQueue[int] = SimpleQueue()
     for index in range(count):
         free.put(index % len(devices))
 
     def run(block: Block) -> Result:
+        _unwanted.set(ended)
         index = free.get()
         try:
             with jax.default_device(devices[index]), jax.enable_x64(x64):  # both settings belong to a thread
@@ -194,6 +206,5 @@ def map_blocks(
         while pending:
             yield _awaited(pending.popleft())
     finally:
-        if stop:
-            stop.set()
+        ended.set()
         pool.shutdown(wait=not abandon, cancel_futures=True)

@@ -1,5 +1,7 @@
 """The driver, on a learner whose answer is known: least squares on one number."""
 
+import signal
+import threading
 from typing import NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import pytest
 
 from jaxsched.learn import driver
 from jaxsched.learn.learner import Cohort, Learner
+from jaxsched.learn.trainer import Epochs, Trainer
 from jaxsched.runtime import devices
 
 
@@ -61,6 +64,53 @@ def test_a_stopped_run_resumes_to_the_same_result(tmp_path):
     resumed = driver.train(cohorts, checkpoint, lambda done, total: later.append((done, total)))
     assert later == [(2, 3), (3, 3)]
     np.testing.assert_equal(resumed, driver.train(cohorts))
+
+
+class Counter(Trainer):
+    """Sums the numbers of its steps. An eighth of an epoch takes several calls, of which the last is shorter."""
+
+    epoch_steps = 300
+
+    def init(self, start):
+        return Estimate(start)
+
+    def step(self, state, episodes, number, batch):
+        return Estimate(state.mean + number), None, None, {"loss": number}
+
+    def weights(self, state):
+        return state.mean
+
+
+COUNTING = Cohort(Counter(), 1, 2, 1, lambda rows: np.zeros(1, int), lambda *_: np.zeros(1), run=Epochs(None, False))
+
+
+def test_an_epoch_in_several_calls_takes_and_logs_each_step_once():
+    learned = driver.train([COUNTING])
+    assert learned.weights.tolist() == [sum(range(600))]
+    assert learned.history["loss"].tolist() == [[149.5, 449.5]]
+    assert learned.history["log/loss"][0, 0, 0] == np.mean(range(37))
+
+
+def test_ctrl_c_waits_for_no_call_and_ends_the_epoch_after_the_one_that_is_running(monkeypatch):
+    heard, workers, waits, run_steps = threading.Event(), [], [], Counter.run_steps
+
+    def interrupted(*arguments):
+        workers.append(threading.current_thread())
+        if len(workers) == 1:
+            signal.raise_signal(signal.SIGINT)
+            waits.append(heard.wait(30))
+        return run_steps(*arguments)
+
+    monkeypatch.setattr(Counter, "run_steps", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            driver.train([COUNTING])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    heard.set()
+    workers[0].join()
+    assert waits == [True] and len(workers) == 1
 
 
 def test_a_wide_block_keeps_its_states_on_the_device_and_is_split_if_it_does_not_fit(monkeypatch):
