@@ -9,6 +9,7 @@ import numpy as np
 from jaxsched.api.policies import PolicyLike, load_policies, load_trained
 from jaxsched.dispatch.model.checks import MAX_MACHINES, check_number
 from jaxsched.dispatch.policies.policy import Policy
+from jaxsched.dispatch.policies.queue import QueuePolicy
 from jaxsched.errors import InputError, needs_extra
 from jaxsched.learn.standalone import ALWAYS, FIELDS, TOKENS, Standalone
 from jaxsched.runtime.files import replacing
@@ -118,6 +119,8 @@ def export_onnx(
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists; name another file, or pass --overwrite")
     chosen = policies[index]
+    if isinstance(chosen, QueuePolicy):
+        raise InputError(f"{chosen.name} is a queue policy, and only those that choose a machine can be exported")
     if machines is not None:
         check_number("--machines", machines, chosen.machines or 1, chosen.machines or MAX_MACHINES, whole=True)
     machines = machines or chosen.machines

@@ -37,7 +37,7 @@ def configure_run(
     grid: Mapping[str, Sequence[Any]],
     network: nn.Module | None,
 ) -> TrainingConfig:
-    for setting in settings:
+    for setting in settings if agent != "queue" else ():  # which checks its own
         setting.check()
     if (own := settings[0].reward) is not None:
         if not callable(own):
@@ -138,10 +138,10 @@ def train_dispatch(
 ) -> Training:
     """Train `seeds` seeds of an agent, from `seed` on, at each point of `grid`.
 
-    The agents are `dqn`, `dueling`, `airl`, `ppo`, `scorer`, `balancer`, or a `DispatchLearner` of your own. The scorer
-    and the balancer also take a list of (workload, fleet) pairs. A trace is used whole, so hold its later part back
-    with `Trace.part`. `hyperparameters` change the `preset`, `default` or `paper`. `director` is the policy that AIRL's
-    expert imitates. `estimate_error` is the log deviation of the lengths that the agent is told.
+    The agents are `dqn`, `dueling`, `airl`, `ppo`, `scorer`, `balancer`, `queue`, or a `DispatchLearner` of your own.
+    The last three by name also take a list of (workload, fleet) pairs. A trace is used whole, so hold its later part
+    back with `Trace.part`. `hyperparameters` change the `preset`, `default` or `paper`. `director` is the policy that
+    AIRL's expert imitates. `estimate_error` is the log deviation of the lengths that the agent is told.
 
     `reward(job)` replaces the agent's reward: JAX code from one placed job to a number. `network` replaces its network:
     a Flax module from a table [machines, features] to a score for each machine or, for `dueling`, `airl` and `ppo`, to

@@ -32,7 +32,9 @@ def _own_reward(text: str) -> Any:
 @with_workload_flags
 def train_dispatch(
     flags: WorkloadFlags,
-    agent: Annotated[str, option("dqn, dueling, airl, ppo, scorer, balancer, or your own FILE.py:NAME.", "AGENT")],
+    agent: Annotated[
+        str, option("dqn, dueling, airl, ppo, scorer, balancer, queue, or your own FILE.py:NAME.", "AGENT")
+    ],
     out: Annotated[Path, option("The run folder.", "DIR")],
     seeds: Annotated[int, option("Train this many seeds, from --seed on.", "N")] = 1,
     seed: Seed = 0,
@@ -61,6 +63,7 @@ def train_dispatch(
     from jaxsched.api.policies import own_code
     from jaxsched.api.setting import run_config
     from jaxsched.api.train import configure_run, trained
+    from jaxsched.dispatch.policies.queue import QUEUED
     from jaxsched.dispatch.policies.registry import FIXED, LLM_DEFAULTS
     from jaxsched.dispatch.workloads.trace import Trace
     from jaxsched.formats.tables import write_csv
@@ -97,9 +100,10 @@ def train_dispatch(
             # A policy that sees only what a real balancer sees meets the best of those.
             blind = all(policy.real_balancer for policy in training.policies)
             known = LLM_DEFAULTS if fleet.is_llm else [name for name in FIXED if FIXED[name].real_balancer or not blind]
+            known, always = (list(QUEUED), "easy") if agent == "queue" else (known, "earliest-finish")
             with warnings.catch_warnings(action="ignore"):
                 rules = best_first(compare(list(known), unseen, fleet, **same).rows)
-            rivals = dict.fromkeys([*(row["policy"] for row in rules[:BEST_RULES]), "earliest-finish"])
+            rivals = dict.fromkeys([*(row["policy"] for row in rules[:BEST_RULES]), always])
             result = compare([training, *rivals], unseen, fleet, **same)
         write_csv(out / "comparison.csv", result.table())
     show(result, json)

@@ -111,7 +111,9 @@ def _play(act: Act, init: Any, simulator: Simulator, weights: Any, noise: Any, t
         return simulator.play(act, params, init(params, simulator.fleet.width), job_at, trials.seed, outages)
 
     perturbations, members = jax.vmap(population)(trials.numbers)
-    sums = kernel(play)(jax.vmap(unflatten)(members.reshape(-1, len(flat))), jnp.arange(count).repeat(STREAMS))
+    sums = kernel(play, lanes=1 if simulator.fleet.tasks else None)(
+        jax.vmap(unflatten)(members.reshape(-1, len(flat))), jnp.arange(count).repeat(STREAMS)
+    )
     return perturbations, jax.tree.map(lambda field: field.reshape(count, STREAMS), sums)
 
 
@@ -210,6 +212,21 @@ def _generation(settings: Sequence[Setting], config: Any, seed: int, generation:
     return [trials(block) for block in devices.cut(numbers, size)]
 
 
+def evolving(
+    evolver: Evolver, settings: Sequence[Setting], seeds: Sequence[int], start: Callable[[int], Any]
+) -> Cohort:
+    """`start` gives a seed's first weights."""
+    return Cohort(
+        evolver,
+        len(seeds),
+        evolver.config.epochs,
+        1,
+        starts=lambda rows: stack([start(seeds[row]) for row in rows]),
+        batches=lambda rows, epochs: [partial(_generation, settings, evolver.config, seeds[row]) for row in rows],
+        members_per_core=STREAMS_PER_CORE / (STREAMS * evolver.config.episodes),
+    )
+
+
 def _check_settings(settings: Sequence[Setting], policy: Policy) -> None:
     sources = [setting.source for setting in settings]
     if not policy.real_balancer and not all(source.has_deadline for source in sources):
@@ -236,15 +253,8 @@ def _agent(default: Any, policy_of: Callable[..., Policy], network: nn.Module, f
             width = next((width for width in WIDTHS if padded and not own and width >= setting.fleet.machines), None)
             return setting.simulator(setting.reward, shown.tracks_jobs, width=width, backlogs=not shown.real_balancer)
 
-        return Cohort(
-            Evolver(config, shown.act, shown.init, tuple(map(simulator, settings))),
-            len(seeds),
-            config.epochs,
-            1,
-            starts=lambda rows: stack([start(config, machines, seeds[row]) for row in rows]),
-            batches=lambda rows, epochs: [partial(_generation, settings, config, seeds[row]) for row in rows],
-            members_per_core=STREAMS_PER_CORE / (STREAMS * config.episodes),
-        )
+        evolver = Evolver(config, shown.act, shown.init, tuple(map(simulator, settings)))
+        return evolving(evolver, settings, seeds, partial(start, config, machines))
 
     def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
         """A cohort for each point of the grid."""

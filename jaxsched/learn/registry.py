@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 
 from jaxsched.errors import InputError
-from jaxsched.learn import custom, dqn, evolution, ppo
+from jaxsched.learn import custom, dqn, evolution, ppo, queue
 from jaxsched.learn.agent import Agent
 from jaxsched.learn.custom import DispatchLearner
 
@@ -20,6 +20,7 @@ AGENTS: dict[str, Callable[[nn.Module | None], Agent]] = {
     "ppo": ppo.agent,
     "scorer": evolution.scorer_agent,
     "balancer": evolution.balancer_agent,
+    "queue": queue.agent,
 }
 
 

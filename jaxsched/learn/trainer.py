@@ -11,8 +11,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsched.dispatch.policies.policy import Act, Policy
+from jaxsched.dispatch.policies.queue import QueuePolicy
 from jaxsched.learn.episodes import Setting, from_table, job_table, training_streams
 from jaxsched.learn.learner import Learner, Metrics, map_members, take
+from jaxsched.learn.queue_simulator import QueueSimulator
 from jaxsched.learn.rewards import Reward
 from jaxsched.learn.simulator import Simulator, Sums
 from jaxsched.runtime import devices
@@ -81,14 +83,20 @@ def _play_streams(simulator: Simulator, act: Act, init: Any, params: Any, jobs: 
         job_at = partial(from_table, jobs, column, repeats=1)
         return simulator.play(act, params, init(params, simulator.fleet.width), job_at, 0, stream)  # type: ignore[no-any-return]
 
-    return kernel(play, (None, 0, 0))((simulator, params, jobs), jnp.arange(len(streams)), streams).total()  # type: ignore[no-any-return]
+    over_streams = kernel(play, (None, 0, 0), lanes=1 if simulator.fleet.tasks else None)
+    return over_streams((simulator, params, jobs), jnp.arange(len(streams)), streams).total()  # type: ignore[no-any-return]
 
 
 class HeldOut:
     """Scores weights, without exploration, on the same jobs and outages each time."""
 
     def __init__(self, setting: Setting, policy: Policy, reward: str | Reward | None) -> None:
-        self.policy, self.simulator = policy, setting.simulator(reward, policy.tracks_jobs)
+        self.policy, self.simulator = (
+            policy,
+            QueueSimulator.of(setting, policy, None)
+            if isinstance(policy, QueuePolicy)
+            else setting.simulator(reward, policy.tracks_jobs),
+        )
         self.jobs = job_table(setting, 0, HELD_OUT_NUMBERS, min(HELD_OUT_JOBS, setting.source.jobs))
 
     def score(self, weights: Any) -> dict[str, float]:

@@ -38,6 +38,7 @@ from jaxsched.runtime import devices
 
 FIRST_CAPACITY, LONE_CAPACITY = 2**10, 2**16  # each capacity is compiled anew, so a lone stream starts with a lot
 LLM_CAPACITY = 2**13  # a replica runs hundreds of requests at once
+TASK_CAPACITY = 2**13  # a task has so many columns that clearing more would take as long as a short run
 ROWS, LONE_ROWS = 2**12, 2**16  # of a table of jobs, and of a log
 CPU_BLOCK_BYTES = 2**28
 CALL_WORK = 2**26  # streams x steps x `step_work`, on a CPU
@@ -96,7 +97,7 @@ class Setup(NamedTuple):
             held = min(held, most_held(fleet, source.jobs))
         shown: dict[str, Any] = {"tracks_jobs": policy.tracks_jobs, "reads": self.reads, "keeps_jobs": False}
         if has_tasks(policy, source):
-            engine = task_engine(policy, source, fleet, config, self.reads, held)
+            engine = task_engine(policy, source, fleet, config, self.reads, min(held, TASK_CAPACITY))
         else:
             engine = engine_for(source, fleet, held=held, estimates=config.estimate_error > 0, **shown)
         act = None if isinstance(policy, QueuePolicy) else policy.act

@@ -134,8 +134,13 @@ def _advance(program: Program, shared: Shared, call: Call, table: Job | None, ow
 
 
 def _lanes(program: Program, shared: Shared) -> int | None:
-    """The shortcut on a small fleet is one long chain of operations, so a CPU overlaps several vectors of streams."""
+    """The shortcut on a small fleet is one long chain of operations, so a CPU overlaps several vectors of streams.
+
+    Tasks take loops of such unlike lengths that one stream at a time is quickest.
+    """
     engine = program.engine
+    if shared.fleet.tasks:
+        return 1
     is_chain = isinstance(engine, Fifo) and not engine.capacity and shared.fleet.width * engine.most_slots <= FEW_SLOTS
     return 4 * vector_width() if is_chain else None
 

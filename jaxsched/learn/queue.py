@@ -1,0 +1,96 @@
+"""The trained queue policy: one small network scores each waiting task, as in RLScheduler and Decima.
+
+It is trained by evolution strategies. Zero weights are the rule `least-work`. No input depends on the unit of time, so
+weights carry over to other jobs and fleets.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import groupby
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+from jaxsched.dispatch.model.schema import Table
+from jaxsched.dispatch.policies.policy import Policy
+from jaxsched.dispatch.policies.queue import QueuePolicy, Task
+from jaxsched.errors import InputError
+from jaxsched.learn.agent import Agent, Member
+from jaxsched.learn.episodes import Setting
+from jaxsched.learn.evolution import Count, Evolver, StepSize, evolving
+from jaxsched.learn.learner import Cohort
+from jaxsched.learn.queue_simulator import QueueSimulator, minus_response, minus_slowdown
+
+HIDDEN, FEATURES = 6, 8
+TINY = 1e-6  # seconds; it keeps the logarithm of a length of 0 finite
+REWARDS = {"response": minus_response, "slowdown": minus_slowdown}
+
+
+@dataclass(frozen=True)
+class QueueEvolution(Table):
+    """It minimizes the mean response of jobs, or their mean bounded slowdown."""
+
+    objective: Literal["response", "slowdown"] = "response"
+    epochs: Count = 5
+    generations: Count = 8  # in an epoch
+    episodes: Count = 2  # in a generation
+    episode_jobs: Count = 512
+    learning_rate: StepSize = 0.1
+    noise: StepSize = 0.25
+
+
+def first_weights(seed: int) -> dict[str, np.ndarray]:
+    hidden = np.random.default_rng(seed).normal(0, 0.3, (HIDDEN, FEATURES)).astype(np.float32)
+    sizes = {"bias": HIDDEN, "output": HIDDEN, "direct": FEATURES, "scale": ()}
+    return {"hidden": hidden} | {name: np.zeros(size, np.float32) for name, size in sizes.items()}  # type: ignore[call-overload]
+
+
+def score(weights: dict[str, Array], task: Task) -> Array:
+    estimate, path, work = (jnp.log(x + TINY) for x in (task.estimate, task.critical_path, task.remaining_work))
+    width = jnp.log(task.width)
+    ratios = [
+        width - jnp.log(task.slots),
+        path - estimate,
+        work - path,
+        jnp.log(task.wait + task.estimate + TINY) - estimate,
+    ]
+    shares = [task.held / task.slots, task.free / task.slots, jnp.where(task.width <= task.free, 1.0, 0.0)]
+    features = jnp.stack([*(ratio / 2 for ratio in ratios), *shares, jnp.log(task.waiting + 1) / 2])
+    hidden = jax.nn.relu((weights["hidden"] * features[None]).sum(axis=1) + weights["bias"])
+    return (hidden * weights["output"]).sum() + (features * weights["direct"]).sum() + weights["scale"] * path - work
+
+
+def _policy(config: Any, machines: int, weights: Any) -> QueuePolicy:
+    picks = "The task that a trained network scores best. Others may start if they do not delay it."
+    sees = "widths, estimates, graphs, users"
+    return QueuePolicy(
+        score, params=weights, name="queue", sees=sees, picks=picks, backfill=True, waits_for_faster=True
+    )
+
+
+def _cohort(settings: Sequence[Setting], config: QueueEvolution, seeds: Sequence[int]) -> Cohort:
+    policy = _policy(config, 0, None)
+    simulators = tuple(QueueSimulator.of(one, policy, Partial(REWARDS[config.objective])) for one in settings)
+    return evolving(Evolver(config, policy.act, policy.init, simulators), settings, seeds, first_weights)
+
+
+def agent(network: Any) -> Agent:
+    if network is not None:
+        raise InputError("the agent `queue` has its own network; for another, write a QueuePolicy with `params`")
+
+    def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
+        points = groupby(members, lambda member: member.config)
+        return [_cohort(settings, config, [member.seed for member in alike]) for config, alike in points]
+
+    return Agent(
+        presets={"default": QueueEvolution()},
+        varying=[field.name for field in fields(QueueEvolution) if field.name != "epochs"],
+        cohorts=cohorts,
+        weight_shapes=lambda config, machines: jax.eval_shape(partial(first_weights, 0)),
+        policy=_policy,
+    )
