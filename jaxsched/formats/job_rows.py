@@ -121,6 +121,8 @@ def jobs_in(table: Table, how: Reading) -> Jobs:
     else:
         size, speed = _measured(found, how._replace(time_unit=unit))
     used, skipped = _jobs_only(table, found, stamped, size)
+    if (column := found.get("task") or found.get("job")) and not used.all():
+        raise column.fault(~used, "lacks its length or arrival, and its job cannot do without it; fill that in")
     found, stamped, size = {role: column.where(used) for role, column in found.items()}, stamped.where(used), size[used]
     stamps = instants(stamped, unit, how.date_format)
     arrivals.check_span(stamped, stamps, bool(unit or how.date_format))

@@ -61,8 +61,10 @@ def task_columns(table: Table, found: Mapping[str, Column], widths: bool, is_bat
     if "parents" in own and "task" not in own:
         raise InputError(f"{table.path}: parents lists tasks by name, so name them; pass --column task=NAME")
     own = {role: column for role, column in own.items() if widths or role not in ("width", "estimate")}
-    own = {role: column for role, column in own.items() if role in ("job", "parents") or not column.missing().all()}
-    return own if own.keys() - {"user", "task"} or "user" in found else {}
+    needed = ("job", "task", "parents") if "parents" in own else ("job",)
+    own = {role: column for role, column in own.items() if role in needed or not column.missing().all()}
+    own = {role: column for role, column in own.items() if role != "task" or own.keys() & {"job", "parents"}}
+    return own if own.keys() - {"user"} or "user" in found else {}
 
 
 def _names(column: Column) -> pd.Series:
@@ -84,7 +86,7 @@ def _edges(parents: Column, tasks: Column, job: np.ndarray) -> tuple[np.ndarray,
                     parent.append(found)
                     child.append(row)
                 elif cell.lower() not in NO_PARENTS:
-                    why = f"names {printable(name[:60])!r}, which is no task of this job that has a length"
+                    why = f"names {printable(name[:60])!r}, which is no task of this job"
                     raise parents.fault(np.arange(len(job)) == row, why)
     return np.array(parent, int), np.array(child, int)
 

@@ -13,6 +13,7 @@ from jaxsched.dispatch.engine.outcome import STATUS
 from jaxsched.dispatch.policies.queue import QUEUED
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.simulate import simulate
+from jaxsched.runtime.kernels.call import trying
 from tests.dispatch.plain_queue import PlainTask, job_results, replay
 
 
@@ -102,9 +103,11 @@ def test_outages_and_retries_on_unlike_machines_agree_with_the_plain_loop():
     assert failures
 
 
-def test_tables_grow_and_streams_in_lanes_agree(monkeypatch):
+def test_tables_grow_and_are_updated_in_place(monkeypatch):
     monkeypatch.setattr(blocks, "FIRST_CAPACITY", 16)
-    totals = check("easy", random_tasks(0, 25, 9, 4, 2), Fleet.of(4), streams=8)
+    with trying() as trial:
+        totals = check("easy", random_tasks(0, 12, 9, 4, 2), Fleet.of(4), streams=8)
+    assert len(trial.built) > 1 and not any(module.copies for _, _, module in trial.built)
     assert len(set(totals.sums["wait"])) == 1
 
 

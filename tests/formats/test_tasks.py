@@ -80,6 +80,8 @@ def test_such_names_in_other_senses_are_left_alone(read, text):
         (f"{GRAPH}0,1,1,a,\n0,1,2,b,a\n", "row 3: parents 'a' names 'a', which is no task of this job"),
         (f"{GRAPH}0,1,1,a,\n5,1,1,a,\n", "row 3: task 'a' is in its job twice"),
         (f"{GRAPH}0,1,1,a,\n0,1,,b,a\n", "row 3: job '' is missing"),
+        (f"{GRAPH}0,1,1,a,\n0,,1,b,a\n", "row 3: task 'b' lacks its length"),
+        (f"{GRAPH}0,1,1,,\n0,1,2,,a\n", "row 3: parents 'a' names 'a'"),
         ("arrival,length,parents\n0,1,\n0,1,1\n", "--column task=NAME"),
         ("arrival,length,width\n0,1,2\n0,1,1.5\n", "row 3: width '1.5' is not a whole number"),
         ("arrival,length,width\n0,1,2\n0,1,\n", "row 3: width '' is not a whole number"),
