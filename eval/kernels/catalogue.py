@@ -11,6 +11,7 @@ import jaxsched as js
 STREAMS = 4
 REQUESTS = js.Workload(rate=20, jobs=200, lengths="exponential")
 PROMPTS = js.Workload(rate=5, jobs=100, deadline=5, input_tokens=500, output_tokens=20, prefixes=3, prefix_tokens=200)
+GRAPHS = js.Workload(rate=2, jobs=50, graphs=js.read_graphs("fork-join:4"))
 STEP = {"base": 0.01, "prefill_token": 1e-4, "sequence": 1e-5, "kv_token": 2e-7}
 
 SHARED = js.Fleet([js.Group(10, discipline="shared")])
@@ -18,6 +19,7 @@ TROUBLED = js.Fleet(
     [js.Group(10, discipline="shared", max_jobs=16, mtbf=600, mttr=10)], client=js.Client(timeout=5, retries=2)
 )
 AUTOSCALED = js.Fleet([js.Group(10, slots=2)], queue_limit=8, autoscale=js.Autoscale(min_machines=2, target=0.6))
+UNLIKE = js.Fleet([js.Group(2, speed=2), js.Group(4, mtbf=600, mttr=10)])
 REPLICAS = js.Fleet([js.Group(4, discipline="llm", slots=32, batch_tokens=2048, kv_tokens=20_000, step=STEP)])
 
 FEW_STEPS = {"epochs": 1, "epoch_steps": 40, "learning_starts": 20}
@@ -29,6 +31,7 @@ TRAININGS: dict[str, dict[str, Any]] = {
     "ppo": {"epochs": 1, "updates": 1},
     "scorer": FEW_GENERATIONS,
     "balancer": FEW_GENERATIONS,
+    "queue": FEW_GENERATIONS,
 }
 PROBLEMS = js.ALGORITHMS["greedy"].problems
 
@@ -69,6 +72,9 @@ WORK: dict[str, Callable[[], object]] = {
     "outages and retries": partial(_compare, "least-request", REQUESTS, TROUBLED),
     "autoscaling": partial(_compare, "least-request", REQUESTS, AUTOSCALED),
     "LLM replicas": partial(_compare, "round-robin", PROMPTS, REPLICAS),
+    "a central queue": partial(_compare, "critical-path", GRAPHS, UNLIKE),
+    "dispatched tasks": partial(_compare, "least-request", GRAPHS, UNLIKE),
+    "backfilling": lambda: _compare("easy", js.trace_of_tasks([0, 1], [2, 3], width=[2, 3]), UNLIKE),
     "an environment": _environment,
     **{
         f"training {name}": partial(js.train_dispatch, name, REQUESTS, hyperparameters=few)

@@ -30,7 +30,8 @@ def easy() -> Rows:
             assert log.graphs
             estimate = log.graphs.length if log.graphs.estimate is None else log.graphs.estimate
             columns = log.arrival, log.length, log.graphs.width[log.graph], estimate[log.graph]
-            plain = partial(easy_starts, *(column.tolist() for column in columns), free=machines)
+            arrival, length, width, estimates = (column.tolist() for column in columns)
+            plain = partial(easy_starts, arrival, length, width, estimates, machines)
             same = np.isclose(run("easy", log, machines, 1).outcomes.wait[:, 0], plain() - log.arrival)
             run("easy", log, machines)
             times = fastest({"ours": partial(run, "easy", log, machines), "plain": plain}, rounds=3)

@@ -1,6 +1,7 @@
 """What `compare` and `size` share: naming the policies, and describing a run."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count, groupby
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.policies.policy import Policy
+from jaxsched.dispatch.policies.queue import QueuePolicy
 from jaxsched.dispatch.workloads.generated import DefaultDeadline, Workload
 from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.trace import Trace
@@ -35,6 +37,11 @@ def named_policies(
             named[next(name for name in names if name not in named)] = list(seeds)
     if not named:
         raise InputError("name at least one policy")
+    if graphs and graphs.estimate is not None:  # then a queue policy is told only what users told a real scheduler
+        named = {
+            name: [replace(one, real_balancer=True) if isinstance(one, QueuePolicy) else one for one in seeds]
+            for name, seeds in named.items()
+        }
     return named
 
 

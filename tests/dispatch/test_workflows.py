@@ -48,6 +48,7 @@ def test_shapes(shape, tasks, edges, path):
 def test_size_fits_the_widest_task_and_sweep_scales_the_tasks():
     trace = js.trace_of_tasks(np.arange(200) * 10, [10] * 200, width=[6] + [2] * 198 + [40])
     assert js.size("p50=10", "easy", trace)["easy"]["machines"] == 40
+    assert not js.compare("easy", trace, js.Fleet.of(40))["easy"]["real_balancer"]  # it is told the true lengths
     assert js.size("p99=10", "easy", trace.part(0, 199))["easy"]["machines"] == 6
     with pytest.warns(js.InputWarning, match="rejected 1 task that needed more slots"):
         rows = js.sweep({"speed": [1, 2]}, "easy", trace, js.Fleet.of(6)).rows

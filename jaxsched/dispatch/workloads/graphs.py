@@ -85,13 +85,14 @@ class Graphs:
         def column(of: Callable[[Graphs], Any]) -> np.ndarray:
             return np.concatenate([of(part) for part in parts])
 
+        estimate = column(lambda part: part.length if part.estimate is None else part.estimate)
         starts = dict(zip(parts, starts_of([len(part.length) for part in parts]), strict=False))
         return cls.of(
             column(lambda part: part.sizes),
             *(column(lambda part, end=end: part.edges()[end] + starts[part]) for end in (0, 1)),  # type: ignore[misc]
             length=column(lambda part: part.length),
             width=column(lambda part: part.width),
-            estimate=column(lambda part: part.length if part.estimate is None else part.estimate),
+            estimate=estimate if any(part.estimate is not None for part in parts) else None,
             delay=column(lambda part: 0 * part.length if part.delay is None else part.delay),
             label=label,
         )

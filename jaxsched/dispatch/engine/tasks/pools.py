@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.outages import Outages
 from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
-from jaxsched.dispatch.engine.tables import NONE, ZERO, FreeRows, get, put, table_of, when
+from jaxsched.dispatch.engine.tables import NONE, ZERO, FreeRows, get, put, repeat, table_of, when
 from jaxsched.dispatch.engine.tasks.arrays import pace_in
 
 
@@ -63,7 +62,7 @@ class Pools(NamedTuple):
             pool, free = self._free_in(fleet, job_type, loop[0])
             return loop[0] + 1, loop[1] - free, pool
 
-        return pace_in(fleet, job_type, lax.while_loop(lambda loop: loop[1] > 0, pass_over, (ZERO, width, ZERO))[2])
+        return pace_in(fleet, job_type, repeat(lambda loop: loop[1] > 0, pass_over, (ZERO, width, ZERO))[2])
 
     def _with_more_used(self, now: Precise, pool: Array, slots: Array) -> "Pools":
         own = get(self.pools, pool).at(now)
@@ -85,7 +84,7 @@ class Pools(NamedTuple):
 
             return *when(slots > 0, share, (pools, last)), rank + 1, wanted - slots
 
-        return lax.while_loop(lambda loop: loop[3] > 0, from_next, (self, jnp.asarray(NONE), ZERO, width))[:2]
+        return repeat(lambda loop: loop[3] > 0, from_next, (self, jnp.asarray(NONE), ZERO, width))[:2]
 
     def give_back(self, now: Precise, last: Array) -> "Pools":
         """Free the slots of the task whose `last` share this is."""
@@ -97,7 +96,7 @@ class Pools(NamedTuple):
             pools = pools._replace(rows=pools.rows.give_back(row), shares=shares)
             return pools._with_more_used(now, share.pool, -share.slots), share.faster
 
-        return lax.while_loop(lambda loop: loop[1] >= 0, free, (self, last))[0]
+        return repeat(lambda loop: loop[1] >= 0, free, (self, last))[0]
 
     def with_outages(self, fleet: FleetArrays, now: Precise, outages: Outages) -> "Pools":
         pools = self.pools.at(now)._replace(up=~outages.down)

@@ -13,7 +13,7 @@ from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.heap import Node, is_before
 from jaxsched.dispatch.engine.outcome import COMPLETED, REJECTED
 from jaxsched.dispatch.engine.precision import NOT_DUE, Precise
-from jaxsched.dispatch.engine.tables import NO, NONE, YES, ZERO, count, get, put, row_if, select, when
+from jaxsched.dispatch.engine.tables import NO, NONE, YES, ZERO, count, get, put, repeat, row_if, select, when
 from jaxsched.dispatch.engine.tasks.arrays import pace_in
 from jaxsched.dispatch.engine.tasks.state import Heap, Run, State
 from jaxsched.dispatch.policies.policy import ROUNDING
@@ -55,8 +55,8 @@ def _reservation(state: State, width: Array) -> tuple[State, Reservation]:
         return expected.push(row, get(expected.links.key, row)), get(links, row)
 
     start: Any = state.expected, state.set_aside, NONE, state.pools.free, state.now
-    expected, links, last, free, end = lax.while_loop(needs_more, end_next, start)
-    expected = lax.while_loop(lambda loop: loop[1] >= 0, put_back, (expected, last))[0]
+    expected, links, last, free, end = repeat(needs_more, end_next, start)
+    expected = repeat(lambda loop: loop[1] >= 0, put_back, (expected, last))[0]
     reservation = Reservation(YES, select(free >= width, end, NOT_DUE), jnp.maximum(free - width, 0))
     return state._replace(expected=expected, set_aside=links), reservation
 
@@ -198,10 +198,8 @@ class Scheduler:
             return put(booked, share, np.float32(0))
 
         start = Round(state._replace(may_start=NO), Reservation(), NONE, YES)
-        state, _, passed_up, _ = lax.while_loop(
-            goes_on, lambda round: self._choose(fleet, remaining_work, round), start
-        )
+        state, _, passed_up, _ = repeat(goes_on, lambda round: self._choose(fleet, remaining_work, round), start)
         if not self.waits_for_faster:
             return state
         booked = lax.fori_loop(ZERO, jnp.where(passed_up >= 0, state.pools.rows.untouched, 0), unbook, state.booked)
-        return lax.while_loop(lambda loop: loop[1] >= 0, requeue, (state._replace(booked=booked), passed_up))[0]
+        return repeat(lambda loop: loop[1] >= 0, requeue, (state._replace(booked=booked), passed_up))[0]
