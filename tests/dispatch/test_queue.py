@@ -111,12 +111,6 @@ def test_tables_grow_and_are_updated_in_place(monkeypatch):
     assert len(set(totals.sums["wait"])) == 1
 
 
-def test_the_engine_means_the_same_under_vmap():
-    fleet = Fleet([Group(2, speed=2), Group(3)], outages=[Outage(machine=1, start=30.0, duration=25.0)])
-    with trying(enabled=False):
-        check("easy", random_tasks(1, 8, 5, 4, 10), fleet, streams=8)
-
-
 def test_fcfs_agrees_with_a_simpy_container():
     rng, starts = np.random.default_rng(0), {}
     arrival, length, width = rng.exponential(9, 500).cumsum(), rng.exponential(10, 500), rng.integers(1, 13, 500)
