@@ -5,7 +5,7 @@ import math
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple
@@ -23,7 +23,6 @@ Discipline = Literal["fifo", "shared", "llm"]
 Watts = Annotated[float, between(0, 1e9)]
 FOR_LLM, FOR_MODEL = Needs("discipline", "llm"), Needs("model", article="a ")
 CLIENT_EVENTS = ("timeout", "retries", "eject_after", "max_requests")
-ALWAYS_RECORDED = ("count", "type", "speed", "slots", "price", "groups", "slowdown", "queue_limit", "timeout")
 
 
 def type_key(name: str | None) -> str:
@@ -270,19 +269,14 @@ class Fleet(Table):
         return bool(unplain or any(self.priority.values()) or self.has_outages or waits_or_retries or self.autoscale)
 
     def settings(self) -> dict[str, Any]:
-        """The fields as plain data, for a run's record. Unused features are left out, as in older records."""
+        """The fields as plain data, which `from_settings` reads. Features that the fleet does not use are left out."""
 
-        def used(values: dict[str, Any], unused: dict[str, Any]) -> dict[str, Any]:
-            return {name: value for name, value in values.items() if name in ALWAYS_RECORDED or value != unused[name]}
+        def used(table: Any) -> dict[str, Any]:
+            wanted = {field.name for field in fields(table) if not field.kw_only} | table.changes().keys()
+            return {name: value for name, value in asdict(table).items() if name in wanted}
 
-        groups = tuple(used(asdict(group), asdict(Group(1))) for group in self.groups)
-        settings: dict[str, Any] = used(asdict(self), asdict(Fleet.of(1))) | {"groups": groups}
-        for outage in settings.get("outages", ()):
-            if outage["zone"] is None:
-                del outage["zone"]
-        if self.autoscale and "metric" not in self.autoscale.changes():
-            del settings["autoscale"]["metric"]
-        return settings
+        limits = {"queue_limit": self.queue_limit, "timeout": self.timeout}
+        return used(self) | limits | {"groups": tuple(map(used, self.groups))}
 
     def __str__(self) -> str:
         return ",".join(f"{group.type}={group.count}" if group.type else str(group.count) for group in self.groups)
