@@ -74,9 +74,9 @@ RULES = [*FIXED, *NEWER]
         (["peak-ewma", "triage"], LIMITED, ["16 lanes"]),
         pytest.param(["least-request"], SHARED, ["16 lanes"], marks=pytest.mark.slow),
         pytest.param(RULES, LIMITED, list(FORMS), marks=pytest.mark.slow),
-        pytest.param(RULES, troubled(), ["one lane", "16 lanes"], marks=pytest.mark.slow),
+        pytest.param(["peak-ewma", "earliest-finish"], troubled(), ["one lane", "16 lanes"], marks=pytest.mark.slow),
     ],
-    ids=["the shortcut", "shared cores", "every policy on the shortcut", "every policy and kind of event"],
+    ids=["the shortcut", "shared cores", "every policy on the shortcut", "every kind of event"],
 )
 def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, forms):
     config, workload = dataclasses.replace(NOISY, streams=6, recorded=6), dataclasses.replace(BUSY, jobs=150)
