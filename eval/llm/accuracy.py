@@ -85,19 +85,27 @@ def predicted(row: Any) -> dict[str, float]:
     return {} if values["too_large"] else times | {"our_output_tok_s": values["output_tokens_per_second"]}
 
 
+def without_copies(table: pd.DataFrame) -> pd.DataFrame:
+    """Some runs are published twice, such as under both DeepSeek-V3 and R1, with the same times to the last digit."""
+    copies = table.duplicated(["model", "gpu", "tp", "dp", "concurrency", "tpot_ms", "ttft_ms"])
+    return table[~copies | table["tpot_ms"].isna()].reset_index(drop=True)
+
+
 def predictions() -> pd.DataFrame:
     split = measured("disaggregated").dropna(subset="concurrency").assign(mixture=True, vendor="nvidia")
-    table = pd.concat([colocated(), split], ignore_index=True)
+    table = without_copies(pd.concat([colocated(), split], ignore_index=True))
     table = table.join(pd.DataFrame(map(predicted, table.itertuples())))
     theirs = shared("reference/aiconfigurator.csv").set_index("row").add_prefix("aiconfigurator_")
     return table.join(theirs, on="row")
 
 
+def kinds(table: pd.DataFrame) -> np.ndarray:
+    return np.select([table["table"] == "disaggregated", table["mixture"]], ["split", "mixture"], "dense")
+
+
 def errors(table: pd.DataFrame) -> pd.DataFrame:
     """Absolute relative errors, on all rows that we take and on those that AIConfigurator takes too."""
-    table = table.assign(kind=np.where(table["mixture"], "mixture", "dense"))
-    table.loc[table["table"] == "disaggregated", "kind"] = "split"
-    rows = []
+    table, rows = table.assign(kind=kinds(table)), []
     for figure in "tpot_ms", "ttft_ms", "output_tok_s":
         for (kind, vendor), given in table.dropna(subset=figure).groupby(["kind", "vendor"]):
             both = given.reindex(columns=[f"our_{figure}", f"aiconfigurator_{figure}"])
@@ -128,9 +136,8 @@ def errors_after_scaling(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def speed_ranges(table: pd.DataFrame) -> dict[str, list[float]]:
-    speed = (table["our_tpot_ms"] / table["tpot_ms"])[table["table"] != "disaggregated"]
-    kinds = {"dense": ~table["mixture"], "mixture": table["mixture"]}
-    return {kind: speed[rows].quantile([0.1, 0.9]).round(2).tolist() for kind, rows in kinds.items()}
+    speeds = (table["our_tpot_ms"] / table["tpot_ms"]).groupby(kinds(table))
+    return {kind: speed.quantile([0.1, 0.9]).round(2).tolist() for kind, speed in speeds}
 
 
 def main() -> None:

@@ -115,16 +115,25 @@ def deploy(
     rows: list[Row] = []
     fleets: list[Fleet] = []
 
+    def with_spares(working: Fleet) -> Fleet:
+        return fleet_of(working.groups, [group.count + spare for group in working.groups])
+
+    def row_of(working: Fleet) -> Row:
+        """The times are those with the spares down, and the costs include the spares."""
+        whole = with_spares(working)
+        row = deployment_row(working.groups, whole, search.judge.run(working, to_the_end=True))
+        if row["cost_per_million_tokens"]:
+            row["cost_per_million_tokens"] *= whole.price / working.price
+        return row
+
     def record(groups: Sequence[Group], found: Fleet | None) -> None:
-        figures = search.judge.run(found, to_the_end=True) if found else None
-        whole = found and fleet_of(found.groups, [group.count + spare for group in found.groups])
-        rows.append(deployment_row(groups, whole, figures))
+        rows.append(row_of(found) if found else deployment_row(groups, None, None))
         fleets.extend([found] if found else [])
         if progress:
             progress(len(rows), len(colocated) + len(kinds))
 
     def budget() -> float:
-        return DEARER * min((fleet.price for fleet in fleets), default=math.inf)
+        return DEARER * min((with_spares(fleet).price for fleet in fleets), default=math.inf)
 
     with devices.use(device):
         for kind in sorted(colocated, key=lambda kind: search.least_price([kind])):
@@ -132,12 +141,8 @@ def deploy(
         for some in kinds.values():
             record([replace(some[0], role="prefill")], search.split(some, budget()))
         rows.sort(key=lambda row: (row["price"] or math.inf, row["layout"] != "colocated"))
-        best = min(
-            fleets,
-            key=lambda fleet: (fleet.price + spare * sum(g.price for g in fleet.groups), fleet.is_split),
-            default=None,
-        )
-        ends = [search.at_speed(best, speed) for speed in speed_range(architecture)[::-1]] if best else []
+        best = min(fleets, key=lambda fleet: (with_spares(fleet).price, fleet.is_split), default=None)
+        ends = [search.at_speed(best, one) for one in speed_range(architecture, best.is_split)[::-1]] if best else []
 
     def curves() -> list[Row]:
         resized = [
@@ -147,11 +152,10 @@ def deploy(
             if len(fleet.groups) <= size <= max_machines
         ]
         with devices.use(device):
-            return [deployment_row(one.groups, one, search.judge.run(one, to_the_end=True)) for one in resized]
+            return [*map(row_of, resized)]
 
     settings, more = describe(workload, best or example, config, is_open(workload))
     settings |= {"slo": ", ".join(map(str, slos)), "model": model, "gpus": dict(gpus), "policy": router, "spare": spare}
     notes += ["Replicas whose KV cache cannot hold the longest request were passed over."] * bool(search.too_small)
-    answer = best and fleet_of(best.groups, [group.count + spare for group in best.groups])
-    counts = [end.machines + spare * len(end.groups) if end else None for end in ends]
-    return Deployment(rows, settings, [*notes, *more], [], answer, counts, curves)
+    counts = [with_spares(end).machines if end else None for end in ends]
+    return Deployment(rows, settings, [*notes, *more], [], best and with_spares(best), counts, curves)

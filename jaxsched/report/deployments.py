@@ -15,6 +15,7 @@ from jaxsched.report.words import amount, listed, slo_words
 
 FIGURES = ("slo_values", "mean_response", "p99_response", *TOKEN_METRICS, *TOKEN_RATES, "cache_hit_rate")
 TRANSFER = '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+CONVERSIONS = {"fp8": "--quantization fp8", "fp16": "--dtype float16"}  # from weights in bf16
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,18 +54,28 @@ def _replica_words(group: Group) -> str:
     return f"{counted(group.count, f'{role}replica')} of {group.tensor_parallel} x {group.gpu}"
 
 
+def _without_splitting(rows: Sequence[Row]) -> str:
+    caution = "Split deployments are predicted less well, and real ones mostly gave their first tokens later."
+    if not (row := next((row for row in rows if row["layout"] == "colocated" and row["price"]), None)):
+        return caution
+    replicas = f"{counted(row['replicas'], 'replica')} of {row['tensor_parallel']} x {row['gpu']}"
+    return f"{caution} Without splitting, the cheapest is {replicas}, for {amount(row['price'])} an hour."
+
+
 def deployment_answer(found: DeploymentData) -> list[str]:
     slos = listed([slo_words(slo, "requests") for slo in parse_slos(found.settings["slo"])])
     if not found.fleet:
         return [f"No deployment was found that would {slos}.", "Try a faster GPU, a lower --precision or a looser SLO."]
     row, (fewest, most) = found.rows[0], found.replica_range
-    slower = f"{most:,} if they are slower" if most else "no number passes if they are slower"
+    slower = f"{most:,} at the slow end" if most else "no number was found to pass at the slow end"
+    spares = f" That includes {counted(spare, 'spare')} in each pool." if (spare := found.settings["spare"]) else ""
     return [
         f"The cheapest is {listed([*map(_replica_words, found.fleet.groups)])}: {counted(row['gpus'], 'GPU')}, for "
-        f"{amount(row['price'])} an hour. They {slos}.",
-        f"It takes {counted(fewest or found.fleet.machines, 'replica')} if your servers are faster than predicted, and "
-        f"{slower}, within the range of four in five measured servers. One benchmark of your own narrows that: see "
-        "jaxsched calibrate.",
+        f"{amount(row['price'])} an hour.{spares} They {slos}.",
+        f"Real servers differ from the prediction. Over the speeds of four in five measured ones, it takes "
+        f"{counted(fewest or found.fleet.machines, 'replica')}{' in all' * found.fleet.is_split} at the fast end, and "
+        f"{slower}. One benchmark of your own narrows that: see jaxsched calibrate.",
+        *([_without_splitting(found.rows)] if found.fleet.is_split else []),
     ]
 
 
@@ -81,29 +92,46 @@ def deployment_grid(found: DeploymentData, *, for_page: bool = False) -> Grid:
         Column("price an hour", [amount(row["price"]) if row["gpus"] else "-" for row in rows]),
         *figure_columns(rows, TOKEN_RATES[1:], for_page),
     ]
-    for slo in parse_slos(found.settings["slo"]):
+    slos = parse_slos(found.settings["slo"])
+    for slo in slos:
         kind = "time" if slo.is_of_time else "success_rate"
         cells = [figure(kind, (row["slo_values"] or {}).get(str(slo))) for row in rows]
         columns.append(Column(slo.name + " (s)" * slo.is_of_time, cells))
+    # A deployment can meet an SLO on one of these at any cost in the other.
+    unbounded = [f"p99_{name}" for name in ("ttft", "tpot") if all(slo.measure != name for slo in slos)]
+    columns += figure_columns(rows, unbounded, for_page)
     return Grid("The fewest replicas of each kind; a dash is none at up to twice the best price", columns)
 
 
 def serve_command(group: Group, model: str) -> str:
-    """Starts one replica with the limits that were simulated. A short name leaves the checkpoint to be named."""
+    """Starts one replica with the limits that were simulated.
+
+    The checkpoint is left to be named if `model` is a short name, or has weights that vLLM cannot convert as it loads.
+    """
+    assert group.deployment
     server, checkpoint = group.server, model.removesuffix("/config.json")
+    stored, wanted = group.deployment.model.precision, group.deployment.precision
+    converts = stored == "bf16" and wanted in CONVERSIONS
+    is_named = "/" in model and not checkpoint.endswith(".json") and (converts or wanted == stored)
     words = [
-        shlex.quote(checkpoint) if "/" in model else '"$MODEL"',
+        shlex.quote(checkpoint) if is_named else '"$MODEL"',
         f"--tensor-parallel-size {group.tensor_parallel} --max-num-seqs {server.slots}",
         f"--max-num-batched-tokens {server.batch_tokens} --gpu-memory-utilization {MEMORY_SHARE} --max-model-len auto",
     ]
-    if group.precision == "fp8" and group.deployment and group.deployment.model.precision == "bf16":
-        words.append("--quantization fp8")
+    if converts:
+        words.append(CONVERSIONS[wanted])
     if group.kv_precision == "fp8":
         words.append("--kv-cache-dtype fp8")
     if group.role != "both":
         words.append(f"--kv-transfer-config {shlex.quote(TRANSFER)}")
-    weights = f", from a checkpoint in {group.precision}" if group.precision not in (None, "fp8") else ""
-    return f"# Each of {_replica_words(group)}{weights}\nvllm serve {' '.join(words)}"
+    about = [f"# Each of {_replica_words(group)}."]
+    if not is_named:
+        about.append(f"Set MODEL to a checkpoint in {stored if converts else wanted}.")
+    if group.tensor_parallel > group.deployment.gpu.node_gpus:
+        about.append("It spans several nodes, so add vLLM's flags for those.")
+    if group.role == "decode":
+        about.append("A proxy must send each request to a prefill replica first, and then to one of these.")
+    return f"{' '.join(about)}\nvllm serve {' '.join(words)}"
 
 
 def serve_commands(found: DeploymentData) -> str:

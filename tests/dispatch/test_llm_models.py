@@ -59,6 +59,12 @@ def test_kv_heads_are_copied_and_a_window_is_charged_once():
     assert group("gpt-oss-120b", tensor_parallel=2).server.request_tokens == 128 + 8  # half its layers have a window
 
 
+def test_a_short_request_is_not_charged_whole_windows_in_every_layer():
+    """As in Phi-3, whose window of 2,047 tokens is half of its longest context."""
+    plain, windowed = group(SMALL).server, group(SMALL | {"sliding_window": 2047}).server
+    assert windowed == plain
+
+
 def test_a_batch_reads_only_the_experts_that_it_touches():
     step = group("qwen3-235b-a22b", "h200", tensor_parallel=8).server.step
     reads = [step.seconds(0, batch) - step.base - step.sequence * batch for batch in (1, 2, 1000)]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jaxsched as js
 from jaxsched.api.deployment_search import fewest
+from jaxsched.report.deployments import serve_command
 
 STEP = {"base": 0.01, "prefill_token": 1e-4, "sequence": 0, "kv_token": 0}
 REPLICAS = js.Group(8, slots=256, discipline="llm", kv_tokens=20_000, step=STEP)
@@ -100,6 +101,36 @@ def test_size_finds_the_cheapest_deployment_and_writes_its_fleet(cli, tmp_path):
         assert sized.rows[0]["machines"] == row["replicas"]
     assert f"--tensor-parallel-size {rows[0]['tensor_parallel']} " in Path(tmp_path, "out/vllm-serve.sh").read_text()
     assert Path(tmp_path, "out/cost-latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_spares_are_in_every_cost_and_a_split_answer_names_the_plain_one(tmp_path):
+    workload = js.Workload(rate=30, jobs=1500, input_tokens=4000, output_tokens=100, tokens_cv=0.1)
+    found = js.deploy("tpot.p90=12ms", "qwen3-8b", {"h100": 2.5}, workload, spare=1, streams=1)
+    for row in (row for row in found.rows if row["price"]):
+        millions_an_hour = row["output_tokens_per_second"] * 3600 / 1e6
+        assert row["cost_per_million_tokens"] == pytest.approx(row["price"] / millions_an_hour, rel=1e-3)
+    assert found.rows[0] in found._curves()  # so the picture's star is on its line
+    plain = next(row for row in found.rows if row["layout"] == "colocated")
+    assert found.fleet.is_split
+    assert "p99 ttft" in repr(found)  # which no SLO holds down
+    assert f"Without splitting, the cheapest is {plain['replicas']} replicas of" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "checkpoint", "said"),
+    [
+        ("Qwen/Qwen3-8B", None, "Qwen/Qwen3-8B", "# Each of 1 replica of 1 x h100.\n"),
+        ("Qwen/Qwen3-8B", "fp8", "Qwen/Qwen3-8B", "--quantization fp8"),
+        ("Qwen/Qwen3-8B", "int4", '"$MODEL"', "a checkpoint in int4"),
+        ("openai/gpt-oss-20b", "fp8", '"$MODEL"', "a checkpoint in fp8"),
+        ("qwen3-8b", "fp8", '"$MODEL"', "a checkpoint in bf16"),
+    ],
+)
+def test_the_command_serves_the_weights_that_were_simulated(model, precision, checkpoint, said):
+    command = serve_command(js.Group(1, discipline="llm", model=model, gpu="h100", precision=precision), model)
+    assert f"\nvllm serve {checkpoint} " in command
+    assert said in command
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,10 @@ LONGEST_WINDOW = 2048  # a longer window is counted as full attention, and a sho
 STATE_BYTES = 4  # linear attention keeps its state in float32
 
 
-def speed_range(model: Architecture) -> tuple[float, float]:
+def speed_range(model: Architecture, is_split: bool) -> tuple[float, float]:
     """Real servers' speed over the predicted one, at the 10th and 90th percentile of models left out of the fit."""
     ranges = json.loads(files(__package__).joinpath("speed_range.json").read_text("utf-8"))
-    slowest, fastest = ranges["mixture" if model.expert_layers else "dense"]
+    slowest, fastest = ranges["split" if is_split else "mixture" if model.expert_layers else "dense"]
     return slowest, fastest
 
 
@@ -78,7 +78,9 @@ class Deployment:
 
     @property
     def _short_windows(self) -> int:
-        return self.model.window_layers if self.model.window <= LONGEST_WINDOW else 0
+        """Where every layer has a window, as in Phi-3, the window is most of the context, and seldom full."""
+        model = self.model
+        return model.window_layers if model.window <= LONGEST_WINDOW and model.window_layers < model.layers else 0
 
     @property
     def _full_layers(self) -> int:
