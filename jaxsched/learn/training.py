@@ -117,6 +117,7 @@ def _described(setting: Setting) -> dict[str, Any]:
     if isinstance(source, Trace):
         workload = {key: value for key, value in source.origin.items() if key in ORIGIN}
         workload |= {"jobs": source.jobs, "sha256": digest(source)}
+        workload |= {"shares_prefixes": True} if source.sharing else {}
     else:
         workload = source.settings()
     return {"workload": workload, "fleet": setting.fleet.settings(), "estimate_error": setting.estimate_error}

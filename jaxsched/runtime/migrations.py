@@ -16,6 +16,7 @@ from jaxsched.errors import InputWarning
 from jaxsched.runtime.files import MANIFEST, adopt
 
 FORMAT = 2
+OLD_DIGEST = "digest_of_format_1"  # marks a trace's record until `adopt_prefix_digests` has seen it
 EVOLVED_WEIGHTS = re.compile(r"(members/)?(weights|optimizer/[mn]u)/(bias|direct|fleet|machine|output)")
 
 Arrays = dict[str, np.ndarray]
@@ -31,9 +32,24 @@ def upgrade_settings(settings: dict[str, Any], kind: str, version: int) -> dict[
         return {"counting": 1} | settings
     for setting in settings.get("settings", [settings]):
         setting.pop("room", None)  # a job buffer's fixed size
+        if "sha256" in setting.get("workload", ()):
+            setting["workload"][OLD_DIGEST] = True
     if settings.get("agent") == "ppo":
         return settings | {"hyperparameters": {"demand_jobs": 0} | settings["hyperparameters"]}
     return settings
+
+
+def adopt_prefix_digests(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Format 1 hashed a trace's shared prefixes in a layout that is gone, so that digest cannot be computed again."""
+    for before, now in zip(stored.get("settings", [stored]), settings.get("settings", [settings]), strict=False):
+        old, new = before.get("workload", {}), now.get("workload", {})
+        if old.pop(OLD_DIGEST, False) and new.get("shares_prefixes"):
+            old |= {name: new[name] for name in ("sha256", "shares_prefixes")}
+            message = (
+                f"{folder} was begun by a version that stored shared prefixes differently, so the trace's name, "
+                "columns and number of requests are checked, and not its contents"
+            )
+            warnings.warn(message, InputWarning, stacklevel=3)
 
 
 def _dispatch_arrays(arrays: Arrays) -> Arrays:

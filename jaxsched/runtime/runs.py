@@ -152,6 +152,7 @@ def run_folder(
             migrations.adopt_unlisted_run(folder / SETTINGS, states, _is_intact)
         if started and resume:
             stored = json.loads(json.dumps(with_defaults(read_settings(folder, kind))))
+            migrations.adopt_prefix_digests(folder, stored, settings)
             _require_same(folder, stored, settings)
         else:
             refuse_inputs([folder / SETTINGS, *states])

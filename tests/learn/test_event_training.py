@@ -12,8 +12,10 @@ import pytest
 
 import jaxsched as js
 from jaxsched.learn import dqn, qlearning, replay
+from jaxsched.learn.episodes import Setting
+from jaxsched.learn.training import KIND, _described
 from jaxsched.runtime import draws
-from jaxsched.runtime.runs import load_arrays
+from jaxsched.runtime.runs import load_arrays, run_folder
 from tests.learn.test_event_environments import FLEET, REPLICAS, WORKLOAD
 from tests.learn.test_training import DATA, TINY, same_weights
 
@@ -141,3 +143,37 @@ def test_a_stored_unfinished_run_goes_on(tmp_path, agent, workload, fleet):
     options = {"hyperparameters": SMALL[agent], "progress": lambda done, _: epochs.append(done)}
     training = js.train_dispatch(agent, workload, fleet, out=folder, resume=True, **options)
     assert epochs == [2] and training.curves[0]["loss"] == first_loss and len(training.policies) == 1
+
+
+def test_a_stored_run_on_a_trace_with_shared_prefixes_resumes(tmp_path):
+    def record(requests=3, answer=5, **hashes):
+        trace = js.Trace.of_tokens(range(requests), [1100] * requests, [answer] * requests, **hashes)
+        return {"workload": _described(Setting(trace, REPLICAS))["workload"]}
+
+    def resume(stored, version, given):
+        (tmp_path / "run.json").write_text(json.dumps({"format": version, "kind": KIND, "settings": stored}))
+        with run_folder(tmp_path, KIND, given, resume=True) as folder:
+            assert folder == tmp_path
+
+    # The digests are those that format 1 stored for these traces.
+    shared, plain = (
+        {"workload": {"jobs": 3, "sha256": digest}}
+        for digest in (
+            "692b2fc642904eb1043bd481e676bf3ab9bf2e946196253f7ab189122694674b",
+            "7f4aa7092c5aaf3de9aeda54748a23ed0ffa35e10e3744154ad4efe5c4cd65ad",
+        )
+    )
+    hashes = [[0, 1], [0, 1], [0, 2]]
+    resume(plain, 1, record())
+    resume({"settings": [plain, plain]}, 1, {"settings": [record(), record()]})
+    with pytest.warns(js.InputWarning, match="not its contents"):
+        resume(shared, 1, record(hash_ids=hashes))
+    with pytest.warns(js.InputWarning), pytest.raises(js.InputError, match="jobs = 3, not 2"):
+        resume(shared, 1, record(2, hash_ids=hashes[:2]))
+    for stored, version, given in (
+        (plain, 1, record(answer=6)),
+        (record(), 2, record(hash_ids=hashes)),
+        (record(hash_ids=hashes), 2, record(hash_ids=hashes, block_tokens=500)),
+    ):
+        with pytest.raises(js.InputError, match="sha256"):
+            resume(stored, version, given)

@@ -246,7 +246,7 @@ def _take(trace: Trace, rows: np.ndarray, index: np.ndarray) -> Job:
 def digest(trace: Trace) -> str:
     """SHA-256 of the columns that the simulator reads."""
     found = hashlib.sha256()
-    for column in jax.tree.leaves(trace._columns):
+    for column in jax.tree.leaves((trace._columns, trace.sharing)):
         found.update(np.ascontiguousarray(column).data)
     return found.hexdigest()
 
