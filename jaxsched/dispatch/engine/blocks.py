@@ -39,6 +39,7 @@ from jaxsched.runtime import devices
 FIRST_CAPACITY, LONE_CAPACITY = 2**10, 2**16  # each capacity is compiled anew, so a lone stream starts with a lot
 LLM_CAPACITY = 2**13  # a replica runs hundreds of requests at once
 TASK_CAPACITY = 2**13  # a task has so many columns that clearing more would take as long as a short run
+MANY_STREAMS = 2**10  # from which clearing more rows than short streams can use would take most of the time
 ROWS, LONE_ROWS = 2**12, 2**16  # of a table of jobs, and of a log
 CPU_BLOCK_BYTES = 2**28
 CALL_WORK = 2**26  # streams x steps x `step_work`, on a CPU
@@ -86,14 +87,11 @@ class Setup(NamedTuple):
     def program(self, size: int) -> Program:
         """For blocks of `size` streams."""
         policy, source, fleet, config = self[:4]
-        held = (
-            LONE_CAPACITY if size == 1 else max(FIRST_CAPACITY, 2 * self.shared.fleet.width * min(fleet.most_slots, 8))
-        )
+        running_jobs = self.shared.fleet.width * min(fleet.most_slots, 8)
+        held = LONE_CAPACITY if size == 1 else max(FIRST_CAPACITY, 2 * running_jobs)
         if fleet.is_llm:
             held = max(held, LLM_CAPACITY) if source.jobs > LLM_CAPACITY else LLM_CAPACITY
-        if (
-            config.streams >= FIRST_CAPACITY
-        ):  # clearing more rows than short streams can use would take most of the time
+        if config.streams >= MANY_STREAMS:
             held = min(held, most_held(fleet, source.jobs))
         shown: dict[str, Any] = {"tracks_jobs": policy.tracks_jobs, "reads": self.reads, "keeps_jobs": False}
         if has_tasks(policy, source):
@@ -183,7 +181,9 @@ class Runner:
         """Stretches of the streams: where their table begins, the job before which they end, and that table."""
         source, warm_up = self.setup.source, self.setup.config.warm_up
         rows = LONE_ROWS if source.jobs > LONE_ROWS and (self.size == 1 or isinstance(source, Trace)) else ROWS
-        for first in range(0, source.jobs, rows := source.jobs if self.program.law else rows):
+        if self.program.law:  # the kernel draws the jobs, so no table runs out
+            rows = source.jobs
+        for first in range(0, source.jobs, rows):
             table = None if self.program.law else self._table(streams, first, rows)
             if warm_up and first <= warm_up < first + rows:
                 yield first, warm_up + 1, table
