@@ -8,6 +8,7 @@ import pytest
 
 import jaxsched as js
 from jaxsched.dispatch.model.llm.architecture import architecture_of
+from jaxsched.dispatch.model.llm.roofline import speed_range
 
 SMALL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
 SMALL |= {"intermediate_size": 100, "vocab_size": 1000, "rope_scaling": None}
@@ -63,6 +64,12 @@ def test_a_short_request_is_not_charged_whole_windows_in_every_layer():
     """As in Phi-3, whose window of 2,047 tokens is half of its longest context."""
     plain, windowed = group(SMALL).server, group(SMALL | {"sliding_window": 2047}).server
     assert windowed == plain
+
+
+def test_a_split_deployment_has_the_wider_range_of_measured_split_servers():
+    for model in map(architecture_of, ("llama-3.1-70b", "deepseek-v3")):
+        (slowest, fastest), split = speed_range(model, is_split=False), speed_range(model, is_split=True)
+        assert split[0] < slowest < 1 < fastest < split[1]
 
 
 def test_a_batch_reads_only_the_experts_that_it_touches():
