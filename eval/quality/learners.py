@@ -29,7 +29,7 @@ TRACES: dict[str, dict[str, Any]] = {
 
 
 def paper(share: float, io: int, machines: int = 10) -> tuple[jaxsched.Workload, jaxsched.Fleet]:
-    workload = jaxsched.Workload(2.5 * machines, mix={"io": share, "compute": 1 - share})
+    workload = jaxsched.Workload(2.5 * machines, 8000, mix={"io": share, "compute": 1 - share})
     return workload, jaxsched.Fleet.of(io=io, compute=10 - io).resized(machines)
 
 

@@ -61,7 +61,7 @@ def simulators() -> Rows:
 
 
 def slots() -> Rows:
-    workload = jaxsched.Workload(rate=100)
+    workload = jaxsched.Workload(rate=100, jobs=JOBS)
     fleet = jaxsched.Fleet([jaxsched.Group(5, kind, slots=4) for kind in workload.types])
     ours = partial(mean_response, "least-request", workload, fleet, STREAMS)
     return race({"SimPy": simpy_on(workload, slots=4, least_request=True), "jaxsched, generating the jobs too": ours})

@@ -169,7 +169,7 @@ def test_the_airl_authors_simulator_within_sampling_error(shared):
     for (rate, share, io), theirs in reference.groupby(["rate", "io_share", "io_machines"]):
         # They cut lengths down to whole milliseconds: 0.5 ms off the mean, and as much more room under the deadline.
         cut = {"mean_length": 0.1995, "length_cv": 0.02 / 0.1995, "deadline": 0.2505}
-        workload = js.Workload(float(rate), mix={"io": share, "compute": 1 - share}, **cut)
+        workload = js.Workload(float(rate), jobs=8000, mix={"io": share, "compute": 1 - share}, **cut)
         ours = js.compare(
             list(theirs["policy"]), workload, js.Fleet.of(io=int(io), compute=int(10 - io)), breakdown=False
         )
