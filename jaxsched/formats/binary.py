@@ -3,11 +3,12 @@
 import csv
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,8 @@ from jaxsched.errors import InputError, needs_extra
 from jaxsched.formats.delimited import read_delimited
 from jaxsched.formats.opening import MAX_FILE, warn
 from jaxsched.formats.tables import Request, Table, listed, name_key
+
+DOTTED = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*")  # two or, in much of the world, two thousand
 
 
 def _is_nested(kind: pa.DataType) -> bool:
@@ -60,10 +63,16 @@ def _cell_text(value: Any) -> Any:
     return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.datetime) else value
 
 
-def _sheet_as_csv(request: Request, sheet: Any) -> str:
+class _Sheet(NamedTuple):
+    csv: str
+    has_dotted_text: bool  # whether a cell such as 2.000 is stored as text, which does not tell its decimal mark
+
+
+def _read_sheet(request: Request, sheet: Any) -> _Sheet:
     sheet.reset_dimensions()  # Some programs record a wrong extent.
-    rows, width, size = [], 0, 0
+    rows, width, size, dotted = [], 0, 0, False
     for row in sheet.iter_rows(values_only=True):
+        dotted = dotted or any(isinstance(value, str) and DOTTED.fullmatch(value) for value in row)
         cells = ["" if value is None else str(_cell_text(value)) for value in row]
         while cells and not cells[-1]:
             cells.pop()
@@ -73,7 +82,7 @@ def _sheet_as_csv(request: Request, sheet: Any) -> str:
             raise InputError(f"{request.path} holds more than the limit of {MAX_FILE // 10**6} MB; save it as CSV")
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(cells + [""] * (width - len(cells)) for cells in rows)
-    return text.getvalue() if width else ""
+    return _Sheet(text.getvalue() if width else "", dotted)
 
 
 def read_workbook(request: Request) -> Iterator[Table]:
@@ -87,14 +96,14 @@ def read_workbook(request: Request) -> Iterator[Table]:
                 raise InputError(f"{path} unzips to more than the limit of {MAX_FILE // 10**6} MB; save it as CSV")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            sheets = {sheet.title: text for sheet in visible if (text := _sheet_as_csv(request, sheet))}
+            sheets = {sheet.title: read for sheet in visible if (read := _read_sheet(request, sheet)).csv}
     except InputError:
         raise
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
         raise InputError(f"{path} is not a whole Excel workbook: {error}") from error
 
     def known_names(title: str) -> int:
-        cells = sheets[title][:10_000].replace("\n", ",").split(",")
+        cells = sheets[title].csv[:10_000].replace("\n", ",").split(",")
         return len(request.known & set(map(name_key, cells)))
 
     title = max(sheets, key=known_names, default="")
@@ -102,4 +111,7 @@ def read_workbook(request: Request) -> Iterator[Table]:
         if alike := [other for other in others if known_names(other) == known_names(title)]:
             raise InputError(f"{path} has several sheets to read ({listed([title, *alike])}); save one by itself")
         warn(path, f"read the sheet {title!r} and not {listed(others)}, which have fewer of the expected columns")
-    return read_delimited(replace(request, blocks=iter([sheets.get(title, "")])), ",")
+    text, has_dotted_text = sheets.get(title, _Sheet("", False))
+    tables = read_delimited(replace(request, blocks=iter([text])), ",")
+    # As in a file with semicolons, the column's other cells must then settle the decimal mark.
+    return (replace(table, separator=";") for table in tables) if has_dotted_text else tables

@@ -92,9 +92,9 @@ class Column:
             raise self.fault(~(english | european), "is not a number")
         if english.all() and european.all():
             if (marked := matches(text, ".*[.,].*")).any():
-                raise self.fault(
-                    marked, "may be a decimal or thousands; save with commas between cells and no grouping"
-                )
+                in_text = self.path.suffix.lower() != ".xlsx"
+                mend = "save with commas between cells and no grouping" if in_text else "store it as a number"
+                raise self.fault(marked, f"may be a decimal or thousands; {mend}")
             return text
         if english.all():
             return text.str.replace(",", "")

@@ -126,6 +126,7 @@ def jobs_in(table: Table, how: Reading) -> Jobs:
     found, stamped, size = {role: column.where(used) for role, column in found.items()}, stamped.where(used), size[used]
     stamps = instants(stamped, unit, how.date_format)
     arrivals.check_span(stamped, stamps, bool(unit or how.date_format))
+    arrivals.check_clock(stamped, stamps)
     step = arrivals.resolution(stamped, stamps)
     arrival = arrivals.spread(stamps.seconds, step, PREFILL_SECONDS if tokens else size.mean())
     arrival = stamps.seconds if found.keys() & {"job", "parents"} else arrival  # a job's tasks arrive together

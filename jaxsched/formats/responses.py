@@ -9,7 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxsched.dispatch.analysis.servers import Visits, infer_balancer, infer_services, slowdown_in_crowds
+from jaxsched.dispatch.analysis.servers import (
+    Visits,
+    infer_balancer,
+    infer_services,
+    may_hide_queueing,
+    slowdown_in_crowds,
+)
 from jaxsched.dispatch.analysis.work import Service, in_flight, recover
 from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOTS
 from jaxsched.dispatch.model.fleet import Fleet, Group
@@ -40,6 +46,11 @@ def _as_work(path: Path, visits: Visits, obstacle: str) -> Served:
         raise InputError(
             f"{path} shows queueing: responses take {slowdown - 1:.0%} longer than at quiet moments. Their work cannot "
             f"be recovered, because {obstacle}; {IF_PURE}"
+        )
+    if may_hide_queueing(visits):
+        raise InputError(
+            f"{path} may hide queueing: its requests overlap, and it does not show that responses are as quick among "
+            f"many as among few. Their work cannot be recovered, because {obstacle}; {IF_PURE}"
         )
     return Served(response, "Responses do not grow with the number of requests in flight, so they are taken as work.")
 
@@ -75,7 +86,7 @@ def _recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray
         services = [Service(cores=one.slots) if one.discipline == "shared" else Service(one.slots) for one in machines]
     else:
         if not (services := infer_services(visits) or []):
-            why = "its servers are always crowded, so it cannot tell how many cores they have"
+            why = "it is short or its servers are always crowded, so it cannot tell how many cores they have"
             raise InputError(f"{path}: {why}; state the servers with --served-by FLEET {IF_PURE}")
         alike = {kind: np.array([one == kind for one in services])[visits.server] for kind in set(services)}
         kinds = {kind: _machine(kind, present[rows], held[rows]) for kind, rows in alike.items()}

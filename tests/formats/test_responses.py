@@ -53,9 +53,9 @@ def ends_under(service, arrival, work):
     return fifo_ends(arrival, work, service.workers) if service.workers else arrival + work
 
 
-def served(services, load=0.75, jobs=3000, capacity=None):
+def served(services, load=0.75, jobs=3000, capacity=None, seed=0):
     """A log in whole milliseconds, with the true `work` beside it. Servers are drawn in proportion to their size."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     sizes = np.array([capacity or each.cores or each.workers for each in services])
     arrival, work = rng.exponential(0.2 / load / sizes.sum(), jobs).cumsum(), rng.gamma(2, 0.1, jobs)
     server, end = rng.choice(len(sizes), jobs, p=sizes / sizes.sum()), np.zeros(jobs)
@@ -164,6 +164,30 @@ def test_cores_that_are_never_idle_cannot_be_counted(read):
         read(text(log))
     stated = js.Fleet([js.Group(1, slots=2, discipline="shared")])
     np.testing.assert_allclose(read(text(log), served_by=stated).length, log["work"], atol=0.003)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_short_log_of_busy_cores_gives_about_its_work_or_is_refused(read, seed):
+    log = served([Service(None, 4)], load=0.95, jobs=250, seed=seed)
+    try:
+        assert read(text(log)).mean_length == pytest.approx(log["work"].mean(), rel=0.25)
+    except js.InputError as error:
+        assert "--served-by" in str(error)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_short_log_without_servers_does_not_hide_its_queues(read, seed):
+    log = served([Service(1)] * 4, jobs=40, seed=seed).drop(columns="server")
+    with pytest.raises(js.InputError, match="queueing.*names no server"):
+        read(text(log))
+
+
+def test_a_load_test_with_a_fixed_number_of_users_does_not_hide_its_queue(read):
+    """Eight users take turns at one worker, so each response holds the work of eight requests."""
+    end = np.random.default_rng(0).gamma(2, 0.1, 3000).cumsum().round(3)
+    log = pd.DataFrame({"arrival": end[:-8], "response": end[8:] - end[:-8]})
+    with pytest.raises(js.InputError, match="queueing.*names no server"):
+        read(text(log))
 
 
 @pytest.mark.parametrize("service", [Service(2), Service(None, 1)])

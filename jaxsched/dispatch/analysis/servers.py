@@ -16,6 +16,9 @@ EVIDENCE = 5.0  # needed to believe in a limit
 EVIDENCE_PER_CHANGE = 0.003  # needed besides, for each request whose work the limit changes
 OVERTAKING = 6.0  # the penalty for a request that jumped a FIFO queue
 SIGNIFICANT = 3.0  # standard errors
+UNDECIDED = 1.25  # Two services that are about as likely may differ in their work by at most this factor.
+# Shares of a response that is taken as work: a log must rule out the first, and must not prove the second.
+MOST_WAITING, SOME_WAITING = 0.35, 0.05
 
 
 class Visits(NamedTuple):
@@ -106,11 +109,15 @@ def _fitter(visits: Visits) -> Callable[[Service], _Fit]:
     return fit
 
 
+def _grid(low: int, high: int) -> list[int]:
+    return np.unique(np.geomspace(low, high, 14).round().astype(int)).tolist()
+
+
 def _best_count(score: Callable[[int], float], most: int) -> int:
     """The count from 1 to `most` with the highest score, on a grid that closes in on it."""
     low, high = 1, most
     while True:
-        grid = np.unique(np.geomspace(low, high, 14).round().astype(int)).tolist()
+        grid = _grid(low, high)
         at = int(np.argmax([score(count) for count in grid]))
         if len(grid) > high - low or high - low < 14:
             return max(range(low, high + 1), key=score)
@@ -138,18 +145,16 @@ def _likeliest(visits: Visits, fit: Callable[[Service], _Fit]) -> Service:
     return max(best, with_best_cores(both.workers), with_best_cores(queued.workers), key=score)
 
 
-def _is_undecided(best: Service, fit: Callable[[Service], _Fit]) -> bool:
-    """Whether another number of cores may explain the log as well, with far more or less work.
+def _is_undecided(best: Service, fit: Callable[[Service], _Fit], most: int) -> bool:
+    """Whether another number of cores, up to `most`, may explain the log as well, with clearly more or less work.
 
     While no core is idle, twice the work on twice the cores gives the same times.
     """
     if fit(best).at_full_speed < 0.02:
         return True
-    rivals = (
-        fit(best._replace(cores=cores)) for cores in (1, (best.cores or 0) // 2 or 1, (best.cores or 0) * 2 or None)
-    )
+    rivals = (fit(best._replace(cores=cores)) for cores in (None, *_grid(1, max(most, 1))))
     likely = (rival for rival in rivals if rival.likelihood > fit(best).likelihood - EVIDENCE)
-    return any(max(rival.work, fit(best).work) > 1.8 * min(rival.work, fit(best).work) for rival in likely)
+    return any(max(rival.work, fit(best).work) > UNDECIDED * min(rival.work, fit(best).work) for rival in likely)
 
 
 def infer_services(visits: Visits) -> list[Service] | None:
@@ -159,7 +164,8 @@ def infer_services(visits: Visits) -> list[Service] | None:
     """
     sample = visits.busiest()
     common = _likeliest(sample, fit := _fitter(sample))
-    if len(sample.start) >= OWN_SERVICE and (common.cores or not common.workers) and _is_undecided(common, fit):
+    may_share = len(sample.start) >= OWN_SERVICE and (common.cores or not common.workers)
+    if may_share and _is_undecided(common, fit, int(sample.others_present().max())):
         return None
     services = [common] * (visits.server.max() + 1)
     for server, rows in enumerate(sample.by_server()):
@@ -186,6 +192,22 @@ def slowdown_in_crowds(visits: Visits, times: np.ndarray) -> float:
     if crowd @ ranks <= SIGNIFICANT * np.sqrt(crowd**2 @ ranks**2) + 1e-6:
         return 1.0
     return float(np.exp(-logs[crowd <= np.quantile(crowd, 0.25)].mean()))
+
+
+def may_hide_queueing(visits: Visits) -> bool:
+    """For a log that does not tell its servers apart: whether much of its responses may be waiting.
+
+    In a fleet of queues of any size, a response grows with the requests in flight by about the share of it that is
+    waiting: 0.7% for each 1% more, at 70% load. A short log, or one with always as many in flight, cannot measure that.
+    """
+    present = visits.others_present()
+    if np.mean(present > 0) < 0.2:
+        return False
+    crowd, logs = np.log1p(present), np.log(visits.end - visits.start + visits.tick)
+    crowd, logs = crowd - crowd.mean(), logs - logs.mean()
+    slope = crowd @ logs / (variation := crowd @ crowd)
+    error = np.sqrt(crowd**2 @ (logs - slope * crowd) ** 2) / variation
+    return bool(abs(slope) + 2 * error > MOST_WAITING or slope - SIGNIFICANT * error > SOME_WAITING)
 
 
 def infer_balancer(visits: Visits, slots: np.ndarray) -> str:
