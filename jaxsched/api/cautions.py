@@ -31,6 +31,8 @@ def _idle_operations(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
             yield f"{unqueued}, so the timeout on waiting does nothing; a timeout under [client] limits a response"
         if any(fleet.priority.values()):
             yield f"{unqueued}, so priorities do nothing"
+    if fleet.client and fleet.client.eject_after and fleet.client.max_ejected_percent * fleet.machines < 100:
+        yield f"on {counted(fleet.machines, 'machine')}, max_ejected_percent allows no ejection, as in Envoy; raise it"
     if rules := fleet.autoscale:
         least = max(rules.min_machines, min((count for _, count in rules.schedule), default=1))
         if spared := [outage.machine for outage in fleet.outages if outage.machine >= least]:

@@ -63,7 +63,7 @@ def random_case(seed, features, on_grid=False):
     client |= given("retries", retry_on=one_of(causes, causes, causes[1:], causes[::2]))
     client |= given("budget", budget=one_of(0, 0.1, 0.2, 0.25, 2), budget_burst=one_of(1, 3, 20))
     client |= given("ejection", eject_after=one_of(1, 2, 4), eject_for=one_of(0.5, 2), max_eject_for=one_of(1, 5))
-    client |= given("ejection", eject_interval=one_of(0.25, 1), max_ejected_percent=one_of(10, 50, 100))
+    client |= given("ejection", eject_interval=one_of(0.25, 1), max_ejected_percent=one_of(34, 50, 100))
     if "breaker" in features:
         client |= {"max_requests": one_of(4, 10, 99), "max_pending": one_of(1, 5, 99)}
         client |= given("retries", max_active_retries=one_of(1, 3, 99))

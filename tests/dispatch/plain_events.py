@@ -439,8 +439,8 @@ class Run:
     def count_failure(self, machine):
         client, started = self.client, [one for one in self.machines if one.started]
         machine.failures = (machine.failures + 1) % client.eject_after
-        ejected = sum(one.ejected_until is not None for one in started)
-        if machine.failures or machine.ejected_until or 100 * ejected >= client.max_ejected_percent * len(started):
+        ejected = 1 + sum(one.ejected_until is not None for one in started)
+        if machine.failures or machine.ejected_until or 100 * ejected > client.max_ejected_percent * len(started):
             return
         longest = max(client.max_eject_for, client.eject_for)
         machine.ejections += machine.ejections * client.eject_for < longest + client.eject_for

@@ -44,6 +44,7 @@ def troubled(load=1, queue_limit=3, timeout=0.6, max_jobs=4, mtbf=20, silent=Tru
         js.Group(4, slots=2, speed=1 / load, max_jobs=max_jobs + 2, **WATTS),
     ]
     guards = {"eject_after": 3, "eject_for": 2, "eject_interval": 1, "max_requests": 30, "max_active_retries": 9}
+    guards["max_ejected_percent"] = 25
     return js.Fleet(
         groups,
         queue_limit=queue_limit,
@@ -301,3 +302,17 @@ def test_haproxys_random_queues_a_job_for_a_full_machine_though_another_is_idle(
     trace = js.Trace.of(np.arange(2000.0), [1e6] + [0.01] * 1999)
     outcomes = run("haproxy-random", js.Fleet([js.Group(2, max_jobs=1)]), trace).outcomes
     assert (outcomes.wait[:, 0] > 0).mean() == pytest.approx(shares(2)[outcomes.machine[0, 0]] ** 2, abs=0.03)
+
+
+def test_envoys_limit_on_ejections_counts_the_machine_that_would_go():
+    """Every fourth job is sent to a dead machine until that is ejected, which takes a limit of a quarter."""
+    trace, dead = js.Trace.of(np.arange(40) / 2, np.full(40, 0.1)), [js.Outage(start=0.25, machine=1)]
+
+    def failed(percent):
+        client = js.Client(eject_after=2, max_ejected_percent=percent)
+        fleet = js.Fleet([js.Group(4)], outages=dead, detection_delay=100, client=client)
+        return js.compare("round-robin", trace, fleet).rows[0]["failed"]
+
+    assert failed(25) == 2
+    with pytest.warns(js.InputWarning, match="allows no ejection"):
+        assert failed(24) == 10

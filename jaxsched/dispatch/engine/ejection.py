@@ -33,12 +33,12 @@ class Ejection(NamedTuple):
         return self._replace(failures=put(self.failures, machine, jnp.where(is_outlier, 0, failures))), is_outlier
 
     def with_outlier(self, rules: EjectionArrays, machine: Array, now: Precise, started: Array) -> "Ejection":
-        """Eject the machine, unless too many of the `started` ones are out already."""
-        below_limit = 100 * count(self.ejected & started) < rules.most_percent * count(started)
+        """Eject the machine, unless too many of the `started` ones would then be out."""
+        within_limit = 100 * (count(self.ejected & started) + 1) <= rules.most_percent * count(started)
         multiplier = get(self.multiplier, machine)
         multiplier += count(rules.seconds * multiplier < rules.most_seconds + rules.seconds)
         until = now.plus(jnp.minimum(rules.seconds * multiplier, rules.most_seconds))
-        machine = row_if(below_limit & ~get(self.ejected, machine), machine)
+        machine = row_if(within_limit & ~get(self.ejected, machine), machine)
         return self._replace(
             multiplier=put(self.multiplier, machine, multiplier), until=put(self.until, machine, until)
         )
