@@ -11,12 +11,14 @@ from jaxsched.errors import InputError
 from jaxsched.formats import arrivals, roles, token_columns
 from jaxsched.formats.cells import Column, Stacked
 from jaxsched.formats.instants import Instants, instants
+from jaxsched.formats.layouts import STATUS_COLUMNS
 from jaxsched.formats.roles import TIMING_ROLES
 from jaxsched.formats.tables import Table, skipped_in_words
 from jaxsched.formats.task_columns import with_arrivals
 from jaxsched.formats.times import NO_TIME, PER_SECOND, durations, has_units
 from jaxsched.formats.token_columns import COUNT_ROLES
 
+AT_ONCE = 0.005  # seconds, within which a 502 or 503 shows that the request was turned away
 PREFILL_SECONDS = 0.2  # stands for the length of a request to a language model
 
 
@@ -74,23 +76,30 @@ def _measured(columns: Mapping[str, Column], how: Reading) -> tuple[np.ndarray, 
     return seconds, how.speed
 
 
-def _check_few_refused(table: Table, unserved: np.ndarray) -> None:
-    """Requests that a proxy turned away are part of the load, but their work is unknown."""
-    if unserved.any() and (status := table.find("status")) in table.cells:
-        refused = unserved & table.column(status).text().isin(["502", "503"]).to_numpy(bool)
-        if refused.sum() > max(5, 0.01 * len(table)):
+def _unserved(table: Table, columns: Mapping[str, Column], size: np.ndarray, as_load: bool) -> np.ndarray:
+    """The requests that no server worked on. A proxy also names a server that at once refused or shed a request.
+
+    Those that were turned away are part of the load, but their work is unknown, so `as_load` there must be few.
+    """
+    unserved = columns["server"].missing() if "server" in columns else np.zeros(len(size), bool)
+    for status in (table.column(index) for index in map(table.find, STATUS_COLUMNS) if index in table.cells):
+        at_once = (size <= AT_ONCE) & ("response" in columns)
+        refused = (unserved | at_once) & status.text().isin(["502", "503"]).to_numpy(bool)
+        if as_load and refused.sum() > max(5, 0.01 * len(table)):
             raise InputError(
                 f"{table.path}: no server took {refused.mean():.0%} of the requests, so their work is unknown; use a "
-                "calmer period or, to leave them out of the load, pass --where status!=502 --where status!=503"
+                "calmer period or, to leave them out of the load, pass "
+                f"--where {status.name}!=502 --where {status.name}!=503"
             )
+        unserved = unserved | refused
+    return unserved
 
 
 def _jobs_only(
-    table: Table, columns: Mapping[str, Column], timing: Column, size: np.ndarray
+    table: Table, columns: Mapping[str, Column], timing: Column, size: np.ndarray, as_load: bool
 ) -> tuple[np.ndarray, dict[str, int]]:
     """Which rows are jobs, and the counts of all the file's other rows by their reason."""
-    unserved = columns["server"].missing() if "server" in columns else np.zeros(len(size), bool)
-    _check_few_refused(table, unserved)
+    unserved = _unserved(table, columns, size, as_load)
     measured = (size >= 0) & ~unserved
     timeless = measured & timing.among(NO_TIME)
     if timeless.any() and (lost := timeless & (size > 0) & timing.among([""])).any():
@@ -105,7 +114,8 @@ def _jobs_only(
     return used, skipped
 
 
-def jobs_in(table: Table, how: Reading) -> Jobs:
+def jobs_in(table: Table, how: Reading, as_load: bool = True) -> Jobs:
+    """The table's jobs. They are not read `as_load` if they only show what occupied the servers."""
     if not len(table):
         raise InputError(f"{table.path} has no jobs" + f". {skipped_in_words(table.skipped)}" * bool(table.skipped))
     table = with_arrivals(table, how.columns, TIMING_ROLES)
@@ -120,7 +130,7 @@ def jobs_in(table: Table, how: Reading) -> Jobs:
             unit = token_columns.mooncake_unit(table, stamped)
     else:
         size, speed = _measured(found, how._replace(time_unit=unit))
-    used, skipped = _jobs_only(table, found, stamped, size)
+    used, skipped = _jobs_only(table, found, stamped, size, as_load)
     if (column := found.get("task") or found.get("job")) and not used.all():
         raise column.fault(~used, "lacks its length or arrival, and its job cannot do without it; fill that in")
     found, stamped, size = {role: column.where(used) for role, column in found.items()}, stamped.where(used), size[used]

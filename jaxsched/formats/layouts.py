@@ -34,6 +34,7 @@ LAYOUTS = {
     "OTLP": Layout({"start": "startTimeUnixNano", "end": "endTimeUnixNano", "response": "durationNano"}),
 }
 POOL_COLUMNS = ("backend", "upstream_cluster", "ServiceName")  # as HAProxy, Envoy and Traefik name a pool of servers
+STATUS_COLUMNS = ("status", "response_code", "DownstreamStatus")  # as most logs, Envoy and Traefik name HTTP's
 LAYOUT_COLUMNS = {name for layout in LAYOUTS.values() for name in (*layout.roles.values(), *layout.marks)}
 LAYOUT_COLUMNS |= set(POOL_COLUMNS)
 

@@ -139,7 +139,7 @@ def served_work(table: Table, jobs: Jobs, how: Reading) -> Served:
     if named and (whole := table.unfiltered):
         # Requests that --where left out still occupied these servers.
         elsewhere = ~whole.column(named.name).text().isin(named.text().unique()).to_numpy(bool)
-        jobs = jobs_in(whole.without(elsewhere, "at other servers"), how)
+        jobs = jobs_in(whole.without(elsewhere, "at other servers"), how, as_load=False)
     server, names = pd.factorize(jobs.columns["server"].text()) if named else (np.zeros(len(rows), int), [""])
     # Servers are numbered in the order of their names, with s2 before s10.
     order = np.argsort([re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in names])

@@ -20,6 +20,7 @@ from jaxsched.formats.cells import MISSING, Column
 from jaxsched.formats.fleets import read_fleet
 from jaxsched.formats.instants import Instants
 from jaxsched.formats.job_rows import Reading, jobs_in, units_a_second
+from jaxsched.formats.layouts import STATUS_COLUMNS
 from jaxsched.formats.opening import keeping_warnings
 from jaxsched.formats.registry import read_table
 from jaxsched.formats.responses import served_work
@@ -170,7 +171,7 @@ def read_trace(
     helpful = [
         *(role for role in ("response", "server") if role not in unread),
         *TASK_COLUMNS,
-        "status",
+        *STATUS_COLUMNS,
         *roles.DATE_COLUMNS,
     ]
     known = [role for role in ROLES if role not in (*given, *unread, *helpful)] + [*roles.METRIC_COLUMNS]

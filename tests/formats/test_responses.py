@@ -211,3 +211,13 @@ def test_commands_replay_the_logs_fleet_and_size_machines_like_its_own(cli, save
     assert "Replayed on the log's 3 servers under random: p50" in ran.err
     replay = js.replay_log(js.read_trace(saved(text(log)))).origin["replay"]["p50"]
     assert replay["logged"] == log["response"].median() == pytest.approx(replay["replayed"], rel=0.1)
+
+
+@pytest.mark.parametrize("status", ["status", "response_code", "DownstreamStatus"])
+def test_requests_that_a_named_server_turned_away_are_not_quick_jobs(read, status):
+    log = served([Service(1)] * 2, jobs=600).assign(**{status: 200})
+    shed = log[::5].assign(**{"arrival": log["arrival"][::5] + 0.01, "response": 0.001, status: 503})
+    content = text(pd.concat([log, shed]).sort_values("arrival", kind="stable"))
+    with pytest.raises(js.InputError, match=f"no server took 17%.*--where {status}!=503"):
+        read(content)
+    np.testing.assert_allclose(read(content, where=[f"{status}!=503"]).length, log["work"], atol=0.003)
