@@ -166,13 +166,10 @@ def test_cores_that_are_never_idle_cannot_be_counted(read):
     np.testing.assert_allclose(read(text(log), served_by=stated).length, log["work"], atol=0.003)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_short_log_of_busy_cores_gives_about_its_work_or_is_refused(read, seed):
-    log = served([Service(None, 4)], load=0.95, jobs=250, seed=seed)
-    try:
-        assert read(text(log)).mean_length == pytest.approx(log["work"].mean(), rel=0.25)
-    except js.InputError as error:
-        assert "--served-by" in str(error)
+@pytest.mark.parametrize("seed", [5, 6], ids=["five cores are likeliest", "three cores are likeliest"])
+def test_a_short_log_that_fits_several_numbers_of_cores_is_refused(read, seed):
+    with pytest.raises(js.InputError, match="cannot tell how many cores.*--served-by"):
+        read(text(served([Service(None, 4)], load=0.95, jobs=250, seed=seed)))
 
 
 @pytest.mark.parametrize("seed", range(5))
