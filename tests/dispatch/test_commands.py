@@ -112,8 +112,10 @@ def test_a_repeated_command_reuses_compiled_code(tmp_path):
     for _ in range(2):
         command = [sys.executable, "-m", "jaxsched", "compare", *map(str, QUICK), "--json"]
         out = subprocess.check_output(command, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, cwd=tmp_path)
-        runs.append((out, {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("jaxsched/*-cache")}))
-    assert runs[0] == runs[1] and any("chunk" in name for name in runs[0][1])
+        entries = [*tmp_path.glob("jaxsched/*-cache"), *tmp_path.glob("jaxsched/kernels/*")]
+        runs.append((out, {path.name: path.stat().st_mtime_ns for path in entries}))
+    assert runs[0] == runs[1] and any("advance" in name for name in runs[0][1])
+    assert any(path.parent.name == "kernels" for path in entries)
 
 
 def test_a_comparison_of_generated_jobs_does_not_import_pandas():

@@ -186,6 +186,9 @@ def test_float32_holds_for_a_day_long_job_that_shares_its_core_with_short_ones()
     np.testing.assert_allclose(response[1:], 2 * short, rtol=1e-5)
 
 
+FEWEST = js.Policy(lambda params, memory, seen, key: (memory, seen.lowest(seen.unfinished)), tracks_jobs=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
@@ -198,7 +201,7 @@ def test_float32_holds_for_a_day_long_job_that_shares_its_core_with_short_ones()
 )
 def test_a_users_policy_runs_whatever_its_operations(rule):
     policy = js.Policy(lambda params, memory, seen, key: (memory, rule(seen)), tracks_jobs=True)
-    assert_same_jobs(run(policy, SHARED), run("least-request", SHARED))
+    assert_same_jobs(run(policy, SHARED), run(FEWEST, SHARED))
 
 
 @pytest.mark.slow
