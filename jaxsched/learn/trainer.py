@@ -1,7 +1,7 @@
 """What the dispatch agents share: epochs that start from idle machines, and are logged several times as they run."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, Self
 
@@ -116,7 +116,8 @@ def _figures(sums: Sums | None, metrics: Metrics, steps: int) -> dict[str, Any]:
 
 
 def _summed(parts: list[Any]) -> Any:
-    return jax.tree.map(lambda *each: np.sum(each, axis=0), *parts)
+    """One after another: `np.sum` chooses its order by the number of members in the block."""
+    return jax.tree.map(lambda *each: reduce(np.add, each), *parts)
 
 
 class Epochs:
