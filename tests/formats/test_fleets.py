@@ -99,7 +99,7 @@ def test_any_name_and_number_survive_writing(tmp_path_factory, machine, job, fac
         ("[[outage]]", "[[outages]]", "did you mean outage"),
         ("[client]", "[[client]]", "in single brackets"),
         ("timeout = 10.0", 'timeout = "10s"', "client: timeout must be a number"),
-        ("target = 0.6", "target = 60", "autoscale: target, a utilization such as 0.6, must be"),
+        ("target = 0.6", "target = 60", "autoscale: target is a utilization such as 0.6, not 60"),
         ("[28800, 6]", "[28800, 60]", "autoscale.schedule asks for 60 machines"),
     ],
 )
