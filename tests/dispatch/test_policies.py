@@ -79,8 +79,11 @@ def test_ties_go_to_the_lowest_index_unless_random():
 
 def test_random_is_uniform_and_two_choices_draws_distinct_machines():
     np.testing.assert_allclose(shares("random", SPARSE, js.Fleet.of(4)), 0.25, atol=0.03)
-    np.testing.assert_allclose(shares("two-choices", SPARSE, js.Fleet.of(4)), [3 / 6, 2 / 6, 1 / 6, 0], atol=0.03)
-    assert shares("two-choices", SPARSE, js.Fleet.of(4))[3] == 0
+    np.testing.assert_allclose(shares("two-choices", SPARSE, js.Fleet.of(4)), 0.25, atol=0.03)
+    # Two distinct draws among two machines see both, and so find the earliest.
+    busy = js.Workload(rate=8, jobs=500, mix={"job": 1}, lengths="exponential")
+    both = js.compare(["two-choices", "earliest"], busy, js.Fleet.of(2), streams=2, breakdown=False)
+    assert both["two-choices"]["mean_response"] == pytest.approx(both["earliest"]["mean_response"], rel=1e-6)
 
 
 def test_sensible_is_proportional_to_inverse_response():
