@@ -46,7 +46,7 @@ class Streams:
         self.terminated, self.truncated = np.ones(count, bool), np.zeros(count, bool)
         self.has_events = env.fleet.needs_events
         self.observation_space = gymnasium.spaces.Box(-1, 1, env.obs_shape, np.float32)
-        self.action_space = gymnasium.spaces.Discrete(env.num_actions)
+        self.action_space: gymnasium.Space[Any] = gymnasium.spaces.Discrete(env.num_actions)
         # The workload's and the fleet's own numbers round exactly as they do in `compare`.
         self.params = self._on_device(env.default_params.replace(rate=None, mix=None, deadline=None, speeds=None))
 
