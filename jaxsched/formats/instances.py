@@ -144,7 +144,7 @@ def read_instances(
     format: str | None = None,
     pattern: str | None = None,
 ) -> dict[str, Instance]:
-    """The instances in a file, by name. docs/task-files.md describes the formats.
+    """The instances in a file, by name. docs/batch.md describes the formats.
 
     `nodes` and `capacity` take the place of the file's own. `columns` names a table's column of sizes or, on unrelated
     nodes, its columns for the nodes; "name=COLUMN" and "count=COLUMN" give the tasks' names and how many there are of

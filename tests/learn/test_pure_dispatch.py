@@ -10,7 +10,6 @@ import pytest
 
 import jaxsched as js
 from tests.dispatch.peers import plain_loop
-from tests.test_manual import blocks
 
 KEY = jax.random.key(0)
 
@@ -144,12 +143,3 @@ def test_gymnaxs_wrappers_take_it():
     _, earned, _, _, info = play(env, env.reset(KEY)[1], np.arange(6))[1]
     assert info["returned_episode_returns"][-1] == pytest.approx(earned.sum())
     assert isinstance(env.action_space(None), spaces.Discrete)
-
-
-@pytest.mark.slow
-def test_the_manuals_examples():
-    names = {}
-    for block in blocks("docs/environments.md", "python"):
-        exec(block, names)
-    assert (np.diff(names["success"]) < 0).all()
-    assert names["info"]["response"] > 0 and names["score"].objective == 7 == -names["total"]

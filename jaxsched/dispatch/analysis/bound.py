@@ -1,6 +1,6 @@
 """The highest success rate that any policy could reach on given streams, even one that knew the future.
 
-Late jobs are taken to use no machine, which can only help the others. docs/bound.md has the method and its limits.
+Late jobs are taken to use no machine, which can only help the others. docs/policies.md has the method and its limits.
 """
 
 import math

@@ -1,0 +1,57 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from tests.manual.examples import ROOT, Examples, assert_printed
+from tests.manual.inputs import write_inputs
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LINK = r"\]\((?!http)([^)#]*)#?([^)]*)\)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = Examples(page)
+    write_inputs("".join(block.text for block in examples.blocks), tmp_path)
+    examples.run()
+
+
+@pytest.mark.parametrize(
+    ("page", "complaint"),
+    [
+        ("```sh\njaxsched compare nothing.csv\n```", "status 2"),
+        ("```sh\nsrun jaxsched compare --no-such-flag\n```", "no-such-flag"),
+        ("```sh\nfalse\n```", "sh block failed"),
+        ("```sh\npython -m eval.nothing\n```", "does not exist"),
+        ("```python\nprint('3 nodes')\n```\n```text output\n4 nodes\n```", "3 nodes"),
+        ("```toml\n[[group]]\ncores = 3\n```", "cores"),
+        ("```\njaxsched compare\n```", "needs one of the languages"),
+    ],
+)
+def test_a_broken_example_fails(page, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.md").write_text(page)
+    with pytest.raises(Exception, match=complaint):
+        Examples(tmp_path / "page.md").run()
+
+
+def test_output_is_found_among_other_lines_whatever_their_spacing():
+    assert_printed("mean  1,000.0\n----\np99 0.5", "Read it.\nmean 1,001.5 ------ p99  0.501\nRan.")
+
+
+def leads_somewhere(page, target, anchor):
+    linked = page.parent / target if target else page
+    if not (anchor and linked.exists()):
+        return linked.exists()
+    headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_somewhere():
+    links = [(page, *link) for page in (*PAGES, ROOT / "CHANGELOG.md") for link in re.findall(LINK, page.read_text())]
+    assert len(links) > len(PAGES)
+    assert [(page.name, *link) for page, *link in links if not leads_somewhere(page, *link)] == []
