@@ -53,8 +53,8 @@ def _levels(axes: Axes, table: pd.DataFrame, looks: Looks) -> pd.DataFrame:
 
 
 def sweep(name: str, results: Results, looks: Looks) -> Figure:
-    table, (title, x, x_label) = results[name], SWEEPS[name]
-    figure, grid = panels(2, 2, 10, 7.4)
+    table, (_, x, x_label) = results[name], SWEEPS[name]
+    figure, grid = panels(2, 2, 5.4)
     for axes, letter, (metric, y_label) in zip(grid.flat, "abc", AXES.items(), strict=False):
         lines(axes, where(table, metric=metric), x, looks)
         label(axes, f"({letter}) {y_label.partition(' (')[0].capitalize()}", x_label, y_label)
@@ -65,7 +65,7 @@ def sweep(name: str, results: Results, looks: Looks) -> Figure:
     label(grid[1, 1], "(d) The best methods, paired with the bound", x_label, "success rate less the bound (points)")
     for axes in grid.flat:
         axes.set_xticks(table[x].unique())
-    return finish(figure, title, table, looks, 5)
+    return finish(figure, table, looks, 5)
 
 
 def _by_recipe(column: np.ndarray, table: pd.DataFrame, looks: Looks, title: str, x_label: str) -> None:
@@ -77,7 +77,7 @@ def _by_recipe(column: np.ndarray, table: pd.DataFrame, looks: Looks, title: str
         for (look, rows), shift in zip(learners, shifts, strict=True):
             dots(axes, look, rows["recipe"].map(places) + shift, rows["mean"], yerr=rows["ci"])
         axes.autoscale(axis="y")
-        axes.set_xticks(range(len(places)), [RECIPES.get(recipe, recipe) for recipe in places], fontsize=9)
+        axes.set_xticks(range(len(places)), [RECIPES.get(recipe, recipe) for recipe in places])
         axes.set(xlim=(-0.5, len(places) - 0.5), ylim=(max(axes.get_ylim()[0], 0), None))
         axes.grid(axis="x", visible=False)
     label(column[0], title, "", AXES["success_rate"])
@@ -89,24 +89,24 @@ def _by_recipe(column: np.ndarray, table: pd.DataFrame, looks: Looks, title: str
 def ablation(results: Results, looks: Looks) -> Figure:
     table = results["airl-ablation"]
     groups = table.groupby([table["recipe"].str.startswith("printed").rename("printed"), *POINT])
-    figure, grid = panels(2, len(groups), max(3.1 * len(groups), 9), 6.4)
+    figure, grid = panels(2, len(groups), 4.6)
     for column, ((printed, *point), rows) in zip(grid.T, groups, strict=True):
         title = f"{'Printed' if printed else 'Our'} hyperparameters\n{point_name(*point)}"
         _by_recipe(column, rows.replace({"recipe": {"default": "mean of\nboth"}}), looks, title, "reward")
-    return finish(figure, "What each part of AIRL adds", table, looks)
+    return finish(figure, table, looks)
 
 
 def tuning(results: Results, looks: Looks) -> Figure:
     table = results["airl-tuning"]
-    figure, grid = panels(2, 1, 8, 6)
+    figure, grid = panels(2, 1, 4.2)
     _by_recipe(grid[:, 0], table, looks, point_name(*table[POINT].iloc[0]), "change from our defaults")
-    return finish(figure, "The learners near their default hyperparameters", table, looks)
+    return finish(figure, table, looks)
 
 
 def trade_off(results: Results, looks: Looks) -> Figure:
     table = results["airl-tradeoff"]
     groups = table.groupby(POINT, sort=False)
-    figure, grid = panels(2, len(groups), 12, 8.2)
+    figure, grid = panels(2, len(groups), 5.4)
     for (whole, near), (point, rows) in zip(grid.T, groups, strict=True):
         response = where(rows, metric="mean_response").set_index("method")["mean"]
         success = where(rows, metric="success_rate").set_index("method")["mean"]
@@ -120,14 +120,14 @@ def trade_off(results: Results, looks: Looks) -> Figure:
         label(near, "Those within 6 points of the bound", AXES["mean_response"], AXES["success_rate"])
         log_scale(whole, "x", response)
         near.autoscale(axis="y")
-    return finish(figure, "Success rate against response time at 25 jobs/s: top left is best", table, looks, 5)
+    return finish(figure, table, looks, 5)
 
 
 def imitation(results: Results, looks: Looks) -> Figure:
     table = where(results["airl-imitation"], metric="success_rate")
     paired = where(results["airl-imitation-paired"], metric="success_rate")
     groups = table.groupby(POINT, sort=False)
-    figure, grid = panels(2, len(groups), 10, 7.4)
+    figure, grid = panels(2, len(groups), 5.4)
     for (curves, gains), (point, rows) in zip(grid.T, groups, strict=True):
         runs = _levels(curves, rows, looks)
         lines(curves, runs, "steps", looks)
@@ -139,7 +139,7 @@ def imitation(results: Results, looks: Looks) -> Figure:
             axes.set_xscale("log")
             axes.set_xticks(steps := runs["steps"].unique(), [f"{count:,}" for count in steps])
             axes.set_xticks([], minor=True)
-    return finish(figure, "Imitation by its weight and the length of training", table, looks, 4)
+    return finish(figure, table, looks, 4)
 
 
 PICTURES: Pictures = {name: (name, partial(sweep, name)) for name in SWEEPS}

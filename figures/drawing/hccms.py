@@ -31,7 +31,7 @@ def _grid(
     table: pd.DataFrame, columns: int, width: float
 ) -> tuple[Figure, Iterator[tuple[np.ndarray, str, pd.DataFrame]]]:
     units = table.groupby("work_unit", sort=False)
-    figure, grid = panels(len(units), columns, width, 1.1 + 3.2 * len(units))
+    figure, grid = panels(len(units), columns, 1.1 + 3.2 * len(units), width)
     return figure, ((row, f"Work unit {unit:g}", rows) for row, (unit, rows) in zip(grid, units, strict=True))
 
 
@@ -70,13 +70,13 @@ def training(results: Results, looks: Looks) -> Figure:
         label(loss, f"{unit}: training loss", "epochs", "loss (each has its own scale)")
         for axes, name in ((train, "training"), (test, "test")):
             label(axes, f"{name.capitalize()} accuracy", "epochs", "accuracy (share of choices)")
-    return finish(figure, "HCCMS, Figure 4: training the selectors", table, looks)
+    return finish(figure, table, looks)
 
 
 def subsystems(results: Results, looks: Looks) -> Figure:
     table = results["hccms-ex0"]
     systems = table.groupby("nodes")
-    figure, grid = panels(len(systems), 2, 10, 1 + 3.2 * len(systems))
+    figure, grid = panels(len(systems), 2, 1 + 2 * len(systems))
     for (work, makespan), (nodes, rows) in zip(grid, systems, strict=True):
         for axes, metric, unit in (
             (work, "work", "counted work (evaluations)"),
@@ -91,8 +91,7 @@ def subsystems(results: Results, looks: Looks) -> Figure:
         bound = where(rows, metric="lower_bound")["mean"].iloc[0]
         makespan.axhline(bound, color="black", linestyle=":", label="Lower bound of the whole system")
         makespan.set_ylim(0)
-    title = f"HCCMS, Figure 6: whole and in subsystems, on {table['workloads'].max()} instances"
-    return finish(figure, title, table, looks)
+    return finish(figure, table, looks)
 
 
 def against_baselines(experiment: str, title: str, shown: int, results: Results, looks: Looks) -> Figure:
@@ -114,7 +113,7 @@ def against_baselines(experiment: str, title: str, shown: int, results: Results,
         total.margins(x=0.18)
         total.xaxis.set(major_locator=MaxNLocator(4), major_formatter=StrMethodFormatter("{x:,.0f}"))
         label(total, f"All {rows['partitions'].iloc[0]} partitions", "sum of ln(1 + U)", "")
-    return finish(figure, f"{title}, {table['subsystems'].iloc[0]} subsystems", table, looks)
+    return finish(figure, table, looks)
 
 
 def _scenarios(row: np.ndarray, unit: str, table: pd.DataFrame, scenarios: Sequence[str], looks: Looks) -> None:
@@ -134,7 +133,7 @@ def shifted(results: Results, looks: Looks) -> Figure:
         _above_oracle(row[3], totals.assign(place=totals["scenario"].map(places)), "place", looks)
         row[3].set_xticks(range(len(places)), [scenario_name(each).split()[0] for each in places], fontsize=8)
         label(row[3], "All partitions", "nodes", "")
-    return finish(figure, "HCCMS, Figure 8: selectors trained on 2-20 nodes, given more", table, looks)
+    return finish(figure, table, looks)
 
 
 def varied(results: Results, looks: Looks) -> Figure:
@@ -142,7 +141,7 @@ def varied(results: Results, looks: Looks) -> Figure:
     figure, units = _grid(table, 4, 13)
     for row, unit, rows in units:
         _scenarios(row, unit, rows, rows["scenario"].unique(), looks)
-    return finish(figure, "HCCMS, Figure 10: Model 1 from scratch on other distributions", table, looks)
+    return finish(figure, table, looks)
 
 
 def models(results: Results, looks: Looks) -> Figure:
@@ -152,8 +151,7 @@ def models(results: Results, looks: Looks) -> Figure:
         _scenarios(row[::2], unit, rows, scenarios := rows["scenario"].unique(), looks)
         for axes, scenario in zip(row[1::2], scenarios, strict=True):
             _totals_above_oracle(axes, where(rows, scenario=scenario), looks)
-    title = "HCCMS, Figure 11: the DRL selectors outside DN3's training range (left) and inside"
-    return finish(figure, title, table, looks, 8)
+    return finish(figure, table, looks, 8)
 
 
 def choices(results: Results, looks: Looks) -> Figure:
@@ -166,9 +164,9 @@ def choices(results: Results, looks: Looks) -> Figure:
             x = own["algorithm"].map(places) + shift
             axes.vlines(x, 0, 100 * own["mean"], color=look.color)
             dots(axes, look, x, 100 * own["mean"])
-        axes.set_xticks(range(len(places)), places, rotation=45, ha="right", fontsize=9)
+        axes.set_xticks(range(len(places)), places, rotation=45, ha="right")
         label(axes, unit, "", "share of choices (%)")
-    return finish(figure, "Which algorithms are chosen; those that tie share the oracle's choice", table, looks)
+    return finish(figure, table, looks)
 
 
 PICTURES: Pictures = {

@@ -74,6 +74,12 @@ LOOKS = {
     "single-best": Look("Best fixed, in hindsight", "#117733", "3", ":"),
     "oracle": Look("Oracle", "#000000", "*", ":"),
 }
+SETTINGS: Any = {  # of Matplotlib
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.linewidth": 0.6,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+}
 FEW_POINTS = 8
 SHARES = ("success_rate", "utilization", "train_accuracy", "test_accuracy")
 ADDED_COLOURS, ADDED_MARKERS = ("#EE3377", "#663333", "#225555", "#EE8866", "#AAAA00"), "hpH8"
@@ -92,8 +98,9 @@ def in_order(table: pd.DataFrame, looks: Looks) -> list[tuple[Look, pd.DataFrame
     return [(look, table[table["method"] == name]) for name, look in looks.items() if name in present]
 
 
-def panels(rows: int, columns: int, width: float, height: float, **shared: Any) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+def panels(rows: int, columns: int, height: float, width: float = 7.0, **shared: Any) -> tuple[Figure, np.ndarray]:
+    """Sizes are in inches. The default width spans both columns of a journal's page, so type prints at its size."""
+    figure = Figure(figsize=(width, height), dpi=150, layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False, **shared)
     for axes in grid.flat:
         axes.grid(alpha=0.2)
@@ -103,7 +110,7 @@ def panels(rows: int, columns: int, width: float, height: float, **shared: Any) 
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set_title(title, loc="left", fontsize=10)
+    axes.set_title(title, loc="left")
     axes.set(xlabel=x, ylabel=y)
 
 
@@ -124,7 +131,7 @@ def lines(axes: Axes, table: pd.DataFrame, x: str, looks: Looks) -> None:
     methods, points = in_order(table, looks), table[x].nunique()
     for index, (look, rows) in reversed(list(enumerate(methods))):
         rows, turn = rows.sort_values(x), index / len(methods)
-        style = look._asdict() | {"linewidth": 1.2, "markersize": 5}
+        style = look._asdict() | {"linewidth": 1, "markersize": 3.5}
         if points > FEW_POINTS:
             axes.fill_between(rows[x], *_interval(rows), color=look.color, alpha=0.18, linewidth=0)
             every = 1 + points // 8
@@ -134,19 +141,19 @@ def lines(axes: Axes, table: pd.DataFrame, x: str, looks: Looks) -> None:
             moved = axes.transData + ScaledTranslation(aside, 0, axes.figure.dpi_scale_trans)
             low, high = _interval(rows)
             axes.vlines(rows[x], low, high, color=look.color, linewidth=1).set_transform(moved)
-            hollow = style | {"markersize": 7, "markerfacecolor": "none"}
+            hollow = style | {"markersize": 5, "markerfacecolor": "none"}
             axes.plot(rows[x], rows["mean"], **hollow)[0].set_transform(moved)
             axes.margins(x=0.06)
 
 
 def level(axes: Axes, look: Look, value: float) -> None:
     """A method that has one value for the whole panel."""
-    axes.axhline(value, **look._replace(marker="")._asdict(), linewidth=1.2)
+    axes.axhline(value, **look._replace(marker="")._asdict(), linewidth=1)
 
 
 def dots(axes: Axes, look: Look, x: Any, y: Any, **errors: Any) -> None:
     axes.errorbar(x, y, **errors, linestyle="none", color=look.color, elinewidth=1)
-    axes.plot(x, y, **look._replace(linestyle="none")._asdict(), clip_on=False, markersize=7, markeredgewidth=1.4)
+    axes.plot(x, y, **look._replace(linestyle="none")._asdict(), clip_on=False, markersize=4.5, markeredgewidth=1)
 
 
 def log_scale(axes: Axes, which: str, values: pd.Series) -> None:
@@ -174,12 +181,10 @@ def log_beyond(axes: Axes, linear: float) -> None:
         axes.set_ylabel(f"{text}\nlinear to {linear:g} (shaded), then log")
 
 
-def finish(figure: Figure, title: str, table: pd.DataFrame, looks: Looks, columns: int = 6) -> Figure:
-    """Add the title, which says how large the run was, and one legend for all panels."""
-    seeds, size = table["seeds"].max(), table["size"].iloc[0]
-    notes = [f"{seeds} seeds"] * int(seeds > 1) + ["95% intervals"] * int(table["ci"].notna().any())
-    notes += [f"a {size} run"] * (size != "full")
-    figure.suptitle(f"{title} ({', '.join(notes)})" if notes else title, x=0.01, ha="left", fontsize=12)
+def finish(figure: Figure, table: pd.DataFrame, looks: Looks, columns: int = 6) -> Figure:
+    """Add one legend for all panels. A figure has no title, but one from a reduced run says so."""
+    if (size := table["size"].iloc[0]) != "full":
+        figure.suptitle(f"From a {size} run, not the paper's size", x=0.01, ha="left")
     drawn: dict[Any, Line2D] = {line.get_label(): line for axes in figure.axes for line in axes.get_lines()}
     order = [look.label for look in looks.values()]
     names = sorted((name for name in drawn if not name.startswith("_")), key=lambda name: (order + [name]).index(name))

@@ -3,16 +3,14 @@
 from pathlib import Path
 
 import pandas as pd
-import pytest
 
-from figures.drawing import tables
+from figures.drawing import airl_tables, tables
 from figures.drawing.results import read_results, where
 from figures.drawing.style import LOOKS
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/papers.md").read_text(encoding="utf-8")
-RESULTS = read_results(ROOT / "eval/results/papers")
-BASELINES = ["rs", "rrs", "gs", "sbs", "vbs", "sfs"]
+RESULTS = read_results(ROOT / "eval/results/papers/airl")
 SWEPT = pd.concat(RESULTS[f"airl-{name}-paired"] for name in ("rate", "jobs", "machines")).drop_duplicates()
 SUCCESS, RESPONSE, TOTAL = ({"metric": name} for name in ("success_rate", "mean_response", "total_cost"))
 
@@ -54,13 +52,12 @@ def lead(rows):
 
 
 def test_the_committed_tables_are_those_of_a_full_run():
-    for name, (experiment, tabulate) in tables.TABLES.items():
+    for name, (experiment, tabulate) in airl_tables.TABLES.items():
         made = tables.as_markdown(tabulate(experiment, RESULTS, LOOKS))
         assert (ROOT / "figures/papers" / f"{name}.md").read_text(encoding="utf-8") == made
         rows = RESULTS[experiment]
         assert (rows["size"] == "full").all()
         assert (rows["seeds"][rows["method"].isin(["airl", "imitation", "dueling", "dqn"])] == 8).all()
-        assert (rows["seeds"][rows["method"].str.match("dn|model") & (rows["metric"] == "total_cost")] == 5).all()
 
 
 def test_airl_against_the_others():
@@ -146,111 +143,3 @@ def test_the_printed_hyperparameters():
     assert where(RESULTS["airl-ablation"], recipe="printed-deadline", **SUCCESS)["mean"].max() < 0.1
     even, skewed = where(RESULTS["airl-ablation"], recipe="printed-smooth", method="airl", **SUCCESS).itertuples()
     says("The printed", "does not hold", f"{even.mean:.2f} ± {even.ci:.2f}", f"{skewed.mean:.2f} when skewed")
-
-
-def test_subsystems():
-    work, makespan, genetic = (
-        one("hccms-ex0-paired", nodes=100, subsystems=5, method=method, metric=metric)
-        for method, metric in (("mlpts", "work"), ("mlpts", "makespan"), ("ga-random", "makespan"))
-    )
-    whole = where(RESULTS["hccms-ex0"], nodes=100, subsystems=1, method="mlpts").set_index("metric")["mean"]
-    quoted = percent(1 - work.ratio, work.ratio_ci), percent(makespan.ratio - 1, makespan.ratio_ci)
-    says("Subsystems cut", "holds in part", *quoted, f"{whole['makespan']:,.0f}")
-    assert (where(RESULTS["hccms-ex0-paired"], method="ga-random", metric="work")["ratio"] == 1).all()
-    says("Subsystems also", "holds in part", percent(1 - genetic.ratio, genetic.ratio_ci))
-    says("The complexities", "cannot be tested", f"{whole['work'] / 1e6:,.0f} million")
-
-
-@pytest.mark.parametrize(("table", "experiment", "selector"), [(8, "hccms-ex1", "dn3"), (9, "hccms-ex2", "model1")])
-def test_tables_8_and_9(table, experiment, selector):
-    paired = where(RESULTS[f"{experiment}-paired"], scenario="usual", against=selector, **TOTAL)
-    for unit, rows in paired.set_index("method").groupby("work_unit"):
-        assert (lead(rows.loc[BASELINES]) > 0).all()
-        cells = " | ".join(f"{100 * (ratio - 1):.1f}" for ratio in rows["ratio"][BASELINES])
-        assert f"| {LOOKS[selector].label}, work unit {unit:g} | {cells} |" in PAGE
-    vbs = where(paired, method="vbs", work_unit=1).iloc[0]
-    says(f"Table {table}:", "holds in part", percent(vbs.ratio - 1, vbs.ratio_ci, 2))
-
-
-def test_the_networks():
-    accuracy = where(RESULTS["hccms-training"], metric="accuracy").query("method in ['dn3', 'dn3-classifier']")
-    assert (accuracy["mean"] + accuracy["ci"] < 0.93).all()
-    says("The networks are about", "does not hold", *(percent(row.mean, row.ci) for row in accuracy.itertuples()))
-
-    totals = where(RESULTS["hccms-ex1"], **TOTAL).pivot(
-        index=["work_unit", "scenario"], columns="method", values="mean"
-    )
-    assert (totals[["dn1", "dn2", "dn3"]].max(axis=1) < totals[BASELINES].min(axis=1)).all()
-    above = (totals["dn3"] / totals["oracle"] - 1)[1]
-    says("The networks fall", "does not hold", f"from {above['usual']:.1%} to {above['nodes-50-70']:.1%}")
-
-    shallow = where(RESULTS["hccms-ex1-paired"], method="dn1", against="dn3", **TOTAL)
-    assert level(where(shallow, scenario="nodes-50-70")).all()
-    says("Deeper networks", "does not hold", f"at most {shallow['ratio'].max() - 1:.2%}")
-
-
-def test_the_logarithm_and_the_price_of_choosing():
-    vbs = where(RESULTS["hccms-ex1-paired"], scenario="usual", method="vbs", against="dn3")
-    cells = [zip(*tables.typical_percent(where(vbs, metric="mean_cost")), strict=True)]
-    for metric in ("total_cost", "plain_cost", "charged_cost"):
-        rows = where(vbs, metric=metric)
-        cells.append(zip(100 * (rows["ratio"] - 1), 100 * rows["ratio_ci"], strict=True))
-    states(*(" | ".join(tables.plus_minus(*cell, 1, signed=True) for cell in row) for row in cells))
-    charged = {"scenario": "usual", "work_unit": 1, "metric": "charged_cost"}
-    oracle = one("hccms-ex1-paired", method="oracle", against="vbs", **charged)
-    states(f"even the oracle costs {percent(oracle.ratio - 1, oracle.ratio_ci)}% more")
-
-
-def test_a_larger_budget():
-    chosen = where(RESULTS["hccms-budget"], method="oracle", metric="metaheuristic_share")["mean"]
-    ratios = where(RESULTS["hccms-budget-paired"], method="dn3", against="vbs", **TOTAL)
-    assert len(ratios) == 4 and (ratios.groupby("work_unit")["ratio"].diff().dropna().abs() < 0.0001).all()
-    states(f"at most {chosen.max():.1%} of the examples", "under 0.01 points")
-
-
-def test_model_1_from_scratch():
-    costs = where(RESULTS["hccms-ex2"], metric="cost")
-    costs = costs.pivot(index=["scenario", "work_unit", "partition"], columns="method", values="mean")
-    behind = costs[costs["model1"] >= costs[BASELINES].min(axis=1)].reset_index()
-    ahead = behind.groupby(["scenario", "work_unit"])["partition"].max().astype(int) + 1
-    says(
-        "Model 1 leads", "holds", f"partition {ahead['usual', 1]}, and at 0.001 from partition {ahead['usual', 0.001]}"
-    )
-    says("On other distributions", "holds in part", f"in {(ahead.drop('usual') <= 5).sum()} of")
-
-    vbs = where(RESULTS["hccms-ex2-paired"], method="vbs", against="model1")
-    dear, cheap = (where(vbs, work_unit=unit, **TOTAL).query("scenario != 'usual'")["ratio"] for unit in (1, 0.001))
-    says("On other distributions", "holds in part", f"{span(1 - dear)}% less", f"{span(cheap - 1)}% more")
-    (plain,) = where(vbs, scenario="usual", work_unit=1, metric="plain_cost").itertuples()
-    says("Table 9:", "holds in part", f"{percent(1 - plain.ratio, plain.ratio_ci)}% less")
-
-
-def test_the_five_models():
-    paired = where(RESULTS["hccms-ex3-paired"], **TOTAL)
-    totals = where(RESULTS["hccms-ex3"], **TOTAL).pivot(
-        index=["scenario", "work_unit"], columns="method", values="mean"
-    )
-    assert (lead(where(paired, method="dn3").query("against.str.startswith('model')")) < 0).all()
-    assert level(where(paired, scenario="larger", method="model5", against="dn3")).all()
-    from_scratch = where(RESULTS["hccms-ex3-paired"], scenario="larger", work_unit=1, against="vbs")
-    from_scratch = from_scratch.query("method in ['model1', 'model2', 'model4']")
-    losses, late = where(from_scratch, **TOTAL), where(from_scratch, metric="late_regret")
-    assert (lead(losses) > 0).all() and (late["difference"] + late["difference_ci"] < 0).all()
-    above = (totals["dn3"] / totals["oracle"] - 1)["larger", 1]
-    says("DRL selectors adapt", "does not hold", f"{above:.2%} above", f"by {span(losses['ratio'] - 1)}%")
-
-    says("Pre-training helps", "holds", span(1 - where(paired, method="model3", against="model1")["ratio"]))
-    for claim, method, against, count in (("Replay", "model2", "model1", 1), ("Joint", "model4", "model2", 2)):
-        rows = where(paired, method=method, against=against)
-        gains = rows[~level(rows)]
-        assert list(gains["work_unit"]) == [0.001] * count
-        says(claim, "holds in part", *(percent(1 - row.ratio, row.ratio_ci, 2) for row in gains.itertuples()))
-
-    assert (totals.filter(like="model").idxmin(axis=1) == "model5").all()
-    second = where(paired, method="model5", against="model3")
-    assert (~level(second)).sum() == 2
-    says("Model 5 is the best", "holds", f"at most {1 - second['ratio'].min():.2%}")
-
-    inside = totals.loc["usual"].drop(columns="oracle")
-    assert (inside.idxmin(axis=1) == "dn3").all()
-    says("Inside its training range", "holds", f"at most {(inside['model5'] / inside['dn3']).max() - 1:.2%}")

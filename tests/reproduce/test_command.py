@@ -16,9 +16,9 @@ from eval.papers.methods import Method
 from eval.papers.run import Run
 from eval.papers.sizes import TINY
 from figures import draw_papers
+from figures.draw_papers import TABLES
 from figures.drawing.results import read_csv, read_results, where
 from figures.drawing.style import looks_of
-from figures.drawing.tables import TABLES
 
 ROOT = Path(__file__).parents[2]
 
@@ -209,7 +209,7 @@ def test_results_of_different_runs_are_not_drawn_together(results, tmp_path):
     with pytest.raises(jaxsched.InputError, match="no summary CSV"):
         draw_papers.draw(tmp_path, tmp_path)
     results["airl-rate"].to_csv(tmp_path / "airl-rate.csv", index=False)
-    pd.read_csv(ROOT / "eval/results/papers/airl-jobs.csv").to_csv(tmp_path / "airl-jobs.csv", index=False)
+    pd.read_csv(ROOT / "eval/results/papers/airl/airl-jobs.csv").to_csv(tmp_path / "airl-jobs.csv", index=False)
     with pytest.raises(jaxsched.InputError, match="different settings"):
         draw_papers.draw(tmp_path, tmp_path)
 
