@@ -36,7 +36,7 @@ class NodeMix:
 
 def solve_cluster(files: ClusterFiles, named: NamedCluster, time_limit: float | None, seed: int) -> NodeMix:
     if time_limit is not None and not 0 < time_limit < math.inf:
-        raise InputError(f"the time limit must be a positive number of seconds, not {time_limit}")
+        raise InputError(f"--time-limit must be a positive number of seconds, not {time_limit}")
     report = MixReport(named, cheapest_mix(named.cluster, time_limit, seed))
     settings = {
         "files": list(map(str, files.pods)),

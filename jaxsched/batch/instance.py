@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxsched.batch.problems.problem import Problem
 from jaxsched.batch.problems.registry import find_problem
-from jaxsched.batch.problems.vector_packing import MAX_RESOURCES as MAX_RESOURCES
 from jaxsched.errors import InputError
 
 MAX_TASKS = 100_000
@@ -147,14 +146,14 @@ class Instance:
             raise InputError(f"the sizes are of {sizes.shape[1]} resources, and the capacity of {len(limit)}")
         if kind.unrelated:
             if nodes not in (None, sizes.shape[1]):
-                raise InputError(f"the matrix has {sizes.shape[1]} columns, one for each node, not {nodes}")
+                raise InputError(f"there are sizes for {sizes.shape[1]} nodes, not {nodes}; leave out --nodes")
             nodes = sizes.shape[1]
         check_counts(problem, len(sizes), 1 if nodes is None else nodes)
         check_sizes(sizes)
         if (most := kind.most_nodes(sizes, len(sizes), limit)) is not None:
             nodes = min(nodes or len(sizes), int(most))
         if nodes is None:
-            raise InputError(f"{problem} needs the number of nodes")
+            raise InputError(f"{problem} needs the number of nodes; pass --nodes")
         return cls(sizes, np.int64(len(sizes)), np.int64(nodes), limit[()], problem, int(nodes))
 
     @classmethod
@@ -166,6 +165,17 @@ class Instance:
         shape = max(each.max_tasks for each in instances), max(each.max_nodes for each in instances)
         with jax.enable_x64(True):
             return jax.tree.map(lambda *leaves: np.stack(leaves), *(each.padded(*shape) for each in instances))
+
+    def with_sizes(self, sizes: np.ndarray, most_nodes: int | None) -> "Instance":
+        """One instance with other tasks, on the same nodes. In packing it has as many as it takes, or `most_nodes`."""
+        nodes = most_nodes if self.kind.packing else int(self.nodes)
+        return Instance.of(self.problem, sizes, nodes, self.capacity.tolist())
+
+    def oversized(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each resource of one instance: the tasks that need more of it than any node has, and what they need."""
+        needs = self.sizes.min(1) if self.unrelated else self.sizes
+        columns = zip(needs.reshape(len(needs), -1).T, np.atleast_1d(self.capacity), strict=True)
+        return [(np.flatnonzero(column > most), column[column > most]) for column, most in columns]
 
     def padded(self, max_tasks: int, max_nodes: int) -> "Instance":
         """The same in NumPy arrays, padded with zeros or cut to `max_tasks` and `max_nodes`."""

@@ -39,6 +39,7 @@ class Answer:
     device: str = ""  # where the work ran, in words
     # In vector packing only:
     stranded: np.ndarray | None = None  # [resources]: the capacity of the nodes in use that no task takes
+    stranded_share: np.ndarray | None = None  # [resources]: that, as a share of their capacity
     binding: int | None = None  # the resource whose requests would fill the most nodes
 
     @property
@@ -95,7 +96,7 @@ class Solver:
 
     def solve(self, algorithm: str | Algorithm, time_limit: float | None, seed: int, subsystems: int = 1) -> Answer:
         if time_limit is not None and not 0 < time_limit < math.inf:
-            raise InputError(f"the time limit must be a positive number of seconds, not {time_limit}")
+            raise InputError(f"--time-limit must be a positive number of seconds, not {time_limit}")
         if algorithm == "best" and subsystems != 1:
             raise InputError("best solves an instance whole; name an algorithm of the pool to use subsystems")
 
@@ -157,8 +158,9 @@ class Solver:
             return answer
         capacities = np.array([limit * denominator for limit in limits], object)
         held = totals if feasible else np.minimum(loads, capacities[None]).sum(0)  # without what overfills a node
-        stranded = (nodes * capacities - held) / denominator
-        return replace(answer, stranded=stranded.astype(float), binding=int(np.argmax(totals / capacities)))
+        stranded, binding = ((nodes * capacities - held) / denominator).astype(float), np.argmax(totals / capacities)
+        share = stranded / (nodes * instance.capacity)
+        return replace(answer, stranded=stranded, stranded_share=share, binding=int(binding))
 
 
 def solve_instance(

@@ -1,30 +1,20 @@
 """`jaxsched calibrate`."""
 
-import inspect
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from jaxsched.cli.common import Json, note, offering, progress, show
-from jaxsched.cli.workload import TRACE_ONLY, WorkloadFlags, option
+from jaxsched.cli.flags import Json, option
+from jaxsched.cli.output import note, progress, show
+from jaxsched.cli.workload import TRACE_ONLY, WorkloadFlags, with_workload_flags
 
 
-def _with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Offer the flags that say how to read a log, and pass their values as the command's first parameter."""
-    shared = inspect.signature(WorkloadFlags).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
-
-    def with_flags(**values: Any) -> None:
-        command({name: values.pop(name) for name in TRACE_ONLY}, **values)
-
-    return offering(with_flags, command, [*own, *(shared[name] for name in TRACE_ONLY)])
-
-
-@_with_reading_flags
+@partial(with_workload_flags, only=TRACE_ONLY)
 def calibrate(
-    reading: dict[str, Any],
+    flags: WorkloadFlags,
     log: Annotated[Path, typer.Argument(help="One server's log, or a result of vllm bench, AIPerf or GuideLLM.")],
     fleet: Annotated[str, option('A fleet file with discipline = "llm" and the limits of that server.', "IN.toml")],
     out: Annotated[Path, option("Write that fleet with its step here, and a plot beside it.", "OUT.toml")],
@@ -38,7 +28,7 @@ def calibrate(
 
     fitting.check_outputs(out, overwrite)
     given, summary = read_fleet(fleet), read_summary(log)
-    requests = summary or WorkloadFlags(trace=log, **reading).source()
+    requests = summary or replace(flags, trace=log).source()
     with progress("Fitting") as report:
         result = fitting.calibrate(requests, given, progress=report)  # type: ignore[arg-type]
     result.save(out, overwrite=overwrite)

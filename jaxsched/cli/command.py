@@ -8,7 +8,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from jaxsched.cli.common import note
+from jaxsched.cli.output import note
 from jaxsched.runtime.files import protecting
 
 OUTPUTS = ("out", "labels", "onnx")

@@ -1,16 +1,15 @@
 """`jaxsched compare`."""
 
-from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, show
 from jaxsched.cli.device import on_device
+from jaxsched.cli.flags import Json, Out, Overwrite, Policies, RandomTies, Seed, Streams, option
 from jaxsched.cli.hosts import on_hosts
-from jaxsched.cli.workload import Out, Policies, RandomTies, Streams, WorkloadFlags, option, with_workload_flags
+from jaxsched.cli.output import note, output_folder, progress, show
+from jaxsched.cli.workload import WorkloadFlags, with_workload_flags
 from jaxsched.errors import InputError
-from jaxsched.runtime.files import refuse_inputs, results_folder
 
 COMPARISON_TABLES = ("summary", "streams", "by_type", "over_time", "fleet_over_time", "tasks")
 Resamples = Annotated[int, option("Trace: get intervals from this many block-resampled copies.", "N")]
@@ -43,10 +42,8 @@ def compare(
     from jaxsched.report.tables import type_grid
     from jaxsched.runtime import hosts
 
-    with results_folder(out, overwrite) if out else nullcontext():
+    with output_folder(out, overwrite, [*COMPARISON_TABLES, *["jobs"] * records]):
         source, fleet = flags.setting()
-        if out:
-            refuse_inputs(out / f"{name}.csv" for name in (*COMPARISON_TABLES, *["jobs"] * records))
         with progress("Simulating") as report:
             result = comparison.compare(
                 policy or None,

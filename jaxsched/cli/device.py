@@ -11,7 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxsched.cli.common import note, offering
+from jaxsched.cli.flags import (
+    with_flags,
+)
+from jaxsched.cli.output import note
 
 DAMAGED_ENTRY = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
 Device = Annotated[
@@ -54,7 +57,7 @@ def heal_cache(warning: str) -> bool:
 def on_device(command: Callable[..., None]) -> Callable[..., None]:
     """Offer `--device`, and say afterwards where the work ran."""
 
-    def with_flag(*, device: str, **values: Any) -> None:
+    def run(*, device: str, **values: Any) -> None:
         _set_up_jax()
         from jaxsched.runtime import devices
 
@@ -64,4 +67,4 @@ def on_device(command: Callable[..., None]) -> Callable[..., None]:
         note(f"Ran on {placement}.{hint}")
 
     flag = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default="auto", annotation=Device)
-    return offering(with_flag, command, [*inspect.signature(command).parameters.values(), flag])
+    return with_flags(run, command, [*inspect.signature(command).parameters.values(), flag])

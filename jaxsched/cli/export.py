@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from jaxsched.cli.common import note
-from jaxsched.cli.workload import option
+from jaxsched.cli.flags import option
+from jaxsched.cli.output import note
 
 
 def export(

@@ -17,13 +17,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from jaxsched import __version__
-from jaxsched.cli.common import note, offering
-from jaxsched.cli.workload import option
+from jaxsched.cli.flags import (
+    option,
+    with_flags,
+)
+from jaxsched.cli.output import note
 from jaxsched.errors import InputError
 
 WRITTEN = ("out", "labels")  # flags whose folders only process 0 needs
 NAME_OR_PATH = ("policy", "director", "fleet", "reward")
-LAST_WORDS = """
+WATCHER = """
 import shutil, sys
 if not sys.stdin.read():
     shutil.rmtree(sys.argv[1], ignore_errors=True)
@@ -107,7 +110,7 @@ def _require_agreement(command: str, values: dict[str, Any]) -> None:
 
 
 def _mirror(folder: Path, scratch: Path) -> Path:
-    """Process 0's folder there; elsewhere a copy of the runs in it, so that all resume from the same point."""
+    """The folder to use: `folder` on process 0, and elsewhere a copy of its runs, so that all resume alike."""
     from jaxsched.runtime import hosts
     from jaxsched.runtime.runs import SETTINGS, state_files
 
@@ -126,11 +129,11 @@ def _mirror(folder: Path, scratch: Path) -> Path:
 
 @contextmanager
 def _watched_scratch() -> Iterator[Path]:
-    """JAX aborts a process whose peer is lost, and no handler runs. So a small child says why, and clears up."""
+    """JAX aborts a process whose peer is lost, and no handler runs. So a child process reports it and cleans up."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(
-            [sys.executable, "-I", "-c", LAST_WORDS, scratch], stdin=subprocess.PIPE, start_new_session=True
+            [sys.executable, "-I", "-c", WATCHER, scratch], stdin=subprocess.PIPE, start_new_session=True
         ) as watcher,
     ):
         try:
@@ -140,7 +143,7 @@ def _watched_scratch() -> Iterator[Path]:
 
 
 @contextmanager
-def _as_one(values: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
+def _acting_as_one(values: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
     """The flags' values for this process. All but process 0 are silent, and write only to `scratch`."""
     from jaxsched.runtime import hosts
 
@@ -161,7 +164,7 @@ def on_hosts(command: Callable[..., None]) -> Callable[..., None]:
     """Offer the fields of `HostFlags` as flags. Without them the command runs alone, and nothing listens."""
     shared = inspect.signature(HostFlags).parameters
 
-    def with_flags(**values: Any) -> None:
+    def run(**values: Any) -> None:
         flags = HostFlags(**{name: values.pop(name) for name in shared})
         if flags.coordinator is None:
             return command(**values)
@@ -174,7 +177,7 @@ def on_hosts(command: Callable[..., None]) -> Callable[..., None]:
                 _require_free(own_address)
         with _watched_scratch() as scratch, hosts.joined(address, flags.processes, flags.process_id):
             _require_agreement(command.__name__, values)
-            with _as_one(values, scratch) as own:
+            with _acting_as_one(values, scratch) as own:
                 command(**own)
 
-    return offering(with_flags, command, [*inspect.signature(command).parameters.values(), *shared.values()])
+    return with_flags(run, command, [*inspect.signature(command).parameters.values(), *shared.values()])

@@ -10,10 +10,10 @@ import typer
 
 from jaxsched.cli.calibrate import calibrate
 from jaxsched.cli.command import Command
-from jaxsched.cli.common import note
 from jaxsched.cli.compare import compare
 from jaxsched.cli.device import DAMAGED_ENTRY, heal_cache, on_device
 from jaxsched.cli.export import export
+from jaxsched.cli.output import note
 from jaxsched.cli.size import size
 from jaxsched.cli.solve import solve
 from jaxsched.cli.sweep import sweep

@@ -1,12 +1,11 @@
 """The part of `jaxsched solve` that takes node types or Kubernetes' objects."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxsched.cli.common import note, print_json
+from jaxsched.cli.output import note, output_folder, print_json
 
 if TYPE_CHECKING:
     from jaxsched.formats.clusters import ClusterFiles
@@ -25,7 +24,7 @@ Zones = Annotated[
 
 
 def is_node_mix(files: list[Path], problem: str | None) -> bool:
-    """Whether the files are Kubernetes' objects. A pipe can be read only once, so there the problem's absence tells."""
+    """Whether the files are Kubernetes' objects. A pipe cannot be read twice, so it counts if no problem is named."""
     from jaxsched.formats.kubernetes.documents import is_kubernetes
 
     if problem and problem.lower() != "vector-packing":
@@ -36,17 +35,12 @@ def is_node_mix(files: list[Path], problem: str | None) -> bool:
 def solve_node_mix(
     files: "ClusterFiles", time_limit: float | None, seed: int, out: Path | None, overwrite: bool, as_json: bool
 ) -> bool:
-    """Whether every pod has a node."""
+    """Solve, print and save. Returns whether every pod has a node."""
     from jaxsched.api.node_mix import solve_cluster
     from jaxsched.formats.clusters import read_cluster
-    from jaxsched.runtime.files import refuse_inputs, results_folder
 
     note((named := read_cluster(files)).account)
-    if out:
-        from jaxsched.report.node_mix_files import FILES
-
-        refuse_inputs(out / name for name in FILES)
-    with results_folder(out, overwrite) if out else nullcontext() as folder:
+    with output_folder(out, overwrite, ["summary", "nodes", "assignment"], "nodes.png", "report.html"):
         result = solve_cluster(files, named, time_limit, seed)
         if as_json:
             print_json([result.row], notes=result.notes)
@@ -54,6 +48,6 @@ def solve_node_mix(
                 note(line)
         else:
             print(result)
-        if folder:
-            result.save(folder, overwrite=True)
+        if out:
+            result.save(out, overwrite=True)
     return result.row["feasible"]

@@ -1,28 +1,27 @@
 """`jaxsched size`."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, show
 from jaxsched.cli.compare import COMPARISON_TABLES
-from jaxsched.cli.workload import (
+from jaxsched.cli.flags import (
+    Json,
     Out,
+    Overwrite,
     Policies,
     RandomTies,
+    Seed,
     Streams,
-    WorkloadFlags,
-    number,
     option,
-    pairs,
+    parse_numbers,
     parse_value,
-    with_workload_flags,
 )
+from jaxsched.cli.output import note, output_folder, progress, show
+from jaxsched.cli.workload import WorkloadFlags, with_workload_flags
 from jaxsched.dispatch.model.slo import parse_slos
 from jaxsched.errors import InputError
-from jaxsched.runtime.files import refuse_inputs, results_folder
 
 
 def _deploy(
@@ -41,13 +40,11 @@ def _deploy(
     flags.refuse(("fleet", "slots", "queue_limit", "timeout"), "describes a fleet, which --model finds")
     if len(policies) > 1:
         raise InputError("--model takes one --policy; compare routers afterwards, on the fleet file that it writes")
-    prices = {name: number("--gpu", price) for name, price in pairs("--gpu", gpu.split(","), "NAME=PRICE").items()}
+    prices = parse_numbers("--gpu", gpu, "NAME=PRICE")
     from jaxsched.api.deployments import deploy
 
-    with results_folder(out, overwrite) if out else nullcontext():
+    with output_folder(out, overwrite, ["deployments", "sizes_tried"]):
         source = flags.source()
-        if out:
-            refuse_inputs([out / "deployments.csv", out / "sizes_tried.csv"])
         with progress("Sizing") as report:
             result = deploy(slo, model, prices, source, policy=next(iter(policies), None), progress=report, **keys)
         if out:
@@ -97,11 +94,9 @@ def size(
         raise InputError("--gpu, --precision and --kv-precision need --model")
     from jaxsched.api import size as sizing
 
-    with results_folder(out, overwrite) if out else nullcontext():
+    tables = ("sizing", "sizes_tried", "autoscaling", "targets_tried", *COMPARISON_TABLES)
+    with output_folder(out, overwrite, tables, "sized-fleet.toml"):
         fleet, source = flags.given_fleet(), flags.source()
-        if out:
-            tables = ("sizing", "sizes_tried", "autoscaling", "targets_tried", *COMPARISON_TABLES)
-            refuse_inputs([*(out / f"{name}.csv" for name in tables), out / "sized-fleet.toml"])
         with progress("Sizing") as report:
             result = sizing.size(
                 slo,

@@ -1,6 +1,5 @@
 """`jaxsched solve`: batch instances from files."""
 
-import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,9 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxsched.cli.common import Json, Overwrite, Seed, note, print_json, progress
+from jaxsched.cli.flags import (
+    FormatName,
+    Json,
+    NoHeader,
+    Overwrite,
+    Pattern,
+    Seed,
+    Where,
+)
 from jaxsched.cli.node_mix import NodeTypes, NodeWhere, Zones, is_node_mix, solve_node_mix
-from jaxsched.cli.workload import FormatName, NoHeader, Pattern, Where
+from jaxsched.cli.output import note, print_json, progress
 from jaxsched.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,7 +74,7 @@ def solve(
         if (problem or "vector-packing").lower() != "vector-packing" or algorithm.lower() != "best":
             raise InputError("pods are placed on nodes by best, as vector-packing; leave out --problem and --algorithm")
         if names or weights or selector or own or subsystems > 1:
-            raise InputError("--names, --weights, --selector, --add-algorithm and --subsystems do not serve a cluster")
+            raise InputError("--names, --weights, --selector, --add-algorithm and --subsystems are not for a cluster")
         cluster = ClusterFiles(
             files, node_types, capacity, nodes, [zones or ""], node_where or (), column or (), options
         )
@@ -75,19 +82,17 @@ def solve(
     if problem is None:
         raise InputError(f"pass --node-types, or --problem with one of {PROBLEM_HELP[:-1]}")
     if zones or node_where:
-        raise InputError("--zones and --node-where serve --node-types; pass that too")
+        raise InputError("--zones and --node-where are for --node-types; pass that too")
     added = _own_algorithms(own) if own else {}
     problem, algorithm = problem.lower(), algorithm if algorithm in added else algorithm.lower()
-    if time_limit is not None and not 0 < time_limit < math.inf:
-        raise InputError(f"--time-limit must be a positive number of seconds, not {time_limit}")
     if selector and algorithm != "auto":
-        raise InputError("--selector serves --algorithm auto; pass that too")
+        raise InputError("--selector is for --algorithm auto; pass that too")
     if weights and algorithm not in ("auto", "all"):
-        raise InputError("--weights serves --algorithm auto or all; pass one of them too")
+        raise InputError("--weights is for --algorithm auto or all; pass one of them too")
     if subsystems > 1 and algorithm in ("best", "auto"):
         raise InputError("--subsystems needs an algorithm of the pool; pass --algorithm NAME or all")
     if added and algorithm == "best":
-        raise InputError("--add-algorithm serves --algorithm auto, all or its name; pass one of them too")
+        raise InputError("--add-algorithm is for --algorithm auto, all or its name; pass one of them too")
     from jaxsched.batch.solve import Solver
     from jaxsched.formats.instances import describe_instances, read_named_instances
     from jaxsched.formats.opening import keeping_warnings

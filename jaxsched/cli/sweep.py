@@ -1,25 +1,25 @@
 """`jaxsched sweep`."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from jaxsched.cli.common import Json, Overwrite, Seed, note, progress, show
 from jaxsched.cli.compare import Bound, Chunk, Resamples
-from jaxsched.cli.workload import (
+from jaxsched.cli.flags import (
+    Json,
+    Overwrite,
     Policies,
     RandomTies,
+    Seed,
     Streams,
-    WorkloadFlags,
-    number,
     option,
     pairs,
+    parse_numbers,
     parse_value,
-    with_workload_flags,
 )
+from jaxsched.cli.output import note, output_folder, progress, show
+from jaxsched.cli.workload import WorkloadFlags, with_workload_flags
 from jaxsched.errors import InputError
-from jaxsched.runtime.files import refuse_inputs, results_folder
 
 # These flags change what others give, so a sweep must apply them after the varied values and not before.
 MODIFIERS = ("speed", "load_scale", "machines", "slots", "queue_limit", "timeout")
@@ -27,9 +27,7 @@ MODIFIERS = ("speed", "load_scale", "machines", "slots", "queue_limit", "timeout
 
 def _value(name: str, text: str) -> Any:
     """One value of a setting. A mix becomes a dict."""
-    if name == "mix":
-        return {kind: number("mix", share) for kind, share in pairs("mix", text.split(","), "TYPE=SHARE").items()}
-    return parse_value(text)
+    return parse_numbers("mix", text, "TYPE=SHARE") if name == "mix" else parse_value(text)
 
 
 def _name(text: str) -> str:
@@ -38,7 +36,7 @@ def _name(text: str) -> str:
 
 
 def _varied(items: list[str]) -> dict[str, list[Any]]:
-    """Each `--vary`'s values. Semicolons part them if there are any, for values that hold commas."""
+    """Each `--vary`'s values. They are split at commas or, where values hold commas themselves, at semicolons."""
     texts = {_name(name): text for name, text in pairs("--vary", items, "NAME=A,B,C").items()}
     if len(texts) < len(items):
         raise InputError("--vary names one setting twice; give all of its values at once")
@@ -76,10 +74,8 @@ def sweep(
     moved = [name for name in MODIFIERS if name in varied or not (name == "speed" and flags.trace)]
     given = {name: [getattr(flags, name)] for name in moved if getattr(flags, name) != getattr(defaults, name)}
     plain = replace(flags, **{name: getattr(defaults, name) for name in moved})
-    with results_folder(out, overwrite) if out else nullcontext():
+    with output_folder(out, overwrite, ["sweep"]):
         fleet, source = plain.given_fleet() if flags.fleet else None, plain.source()
-        if out:
-            refuse_inputs([out / "sweep.csv"])
         with progress("Sweeping") as report:
             result = sweeping.sweep(
                 varied | {name: values for name, values in given.items() if name not in varied},

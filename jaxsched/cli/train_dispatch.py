@@ -7,10 +7,20 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxsched.cli.common import Json, Overwrite, Resume, Seed, note, progress, show
 from jaxsched.cli.device import on_device
+from jaxsched.cli.flags import (
+    Json,
+    Overwrite,
+    Resume,
+    Seed,
+    Streams,
+    option,
+    pairs,
+    parse_value,
+)
 from jaxsched.cli.hosts import on_hosts
-from jaxsched.cli.workload import Streams, WorkloadFlags, option, pairs, parse_value, with_workload_flags
+from jaxsched.cli.output import note, progress, show
+from jaxsched.cli.workload import WorkloadFlags, with_workload_flags
 from jaxsched.errors import InputError
 
 BEST_RULES = 3

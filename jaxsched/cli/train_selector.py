@@ -1,19 +1,18 @@
 """`jaxsched train selector`."""
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.table import Column, Table
 
-from jaxsched.cli.common import Json, Overwrite, Resume, Seed, console, note, print_json, progress
 from jaxsched.cli.device import on_device
+from jaxsched.cli.flags import Json, Overwrite, Resume, Seed
 from jaxsched.cli.hosts import on_hosts
-from jaxsched.errors import InputError, printable
+from jaxsched.cli.output import note, print_json, progress
+from jaxsched.errors import InputError
 
 POOL_DEFAULTS = {"instances": 22_000, "nodes": "2-20", "tasks": "100", "triangular": False, "work_unit": 1.0}
 
@@ -31,32 +30,6 @@ def _ranges(flag: str, text: str) -> list[tuple[int | None, int]]:
         low = match[1] or (match[2] if flag == "--nodes" else None)
         ranges.append((None if low is None else int(low), int(match[2])))
     return ranges
-
-
-def _with_interval(row: Mapping[str, Any], key: str, style: str) -> str:
-    if math.isnan(row[key]):
-        return "-"
-    return format(row[key], style) + ("" if math.isnan(row[f"{key}_ci"]) else f" ± {row[f'{key}_ci']:{style}}")
-
-
-def _print_table(rows: Sequence[Mapping[str, Any]], title: str) -> None:
-    measure = rows[0]["measure"]
-    exact = ",.1f" if abs(rows[-1]["mean_cost"]) >= 100 else ".4g" if abs(rows[-1]["mean_cost"]) < 0.1 else ".4f"
-    headers = (f"mean {measure}", "total", "regret", "gap closed", "accuracy")
-    table = Table("selector", *(Column(name, justify="right") for name in headers), "most chosen", box=None)
-    for row in rows:
-        favourites = sorted(row["chosen"].items(), key=lambda pair: -pair[1])[:2]
-        table.add_row(
-            row["selector"],
-            _with_interval(row, "mean_cost", exact),
-            format(row["total_cost"], ",.0f" if abs(row["total_cost"]) >= 1000 else ".4g"),
-            format(row["regret"], exact),
-            _with_interval(row, "gap_closed", ".1%"),
-            f"{row['accuracy']:.1%}",
-            ", ".join(f"{printable(name)} {share:.0%}" for name, share in favourites if share),
-        )
-    console().print(printable(title), soft_wrap=True)
-    console().print(table)
 
 
 @on_hosts
@@ -100,6 +73,7 @@ def train_selector(
         flag = "--" + next(iter(given), "pretrained").replace("_", "-")
         raise InputError(f"{flag} is for the batch pool, not for your own outcomes; leave it out")
     from jaxsched.report.selector_files import FILES, write_report
+    from jaxsched.report.selectors import selector_grid
     from jaxsched.runtime import hosts
     from jaxsched.runtime.files import refuse_inputs
     from jaxsched.selection.training import SelectorConfig, training_folder
@@ -121,7 +95,7 @@ def train_selector(
     if json:
         print_json(report.rows())
     else:
-        _print_table(report.rows(), title)
+        print(selector_grid(report, title))
     note(f"The selector, its tables and report.png are in {out}")
 
 

@@ -1,10 +1,8 @@
-"""The workload flags that `compare`, `size` and `train dispatch` share."""
+"""The flags that describe the jobs and the fleet, for every command that simulates them."""
 
 import inspect
-import json
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxsched.cli.common import note, offering
+from jaxsched.cli.flags import (
+    FormatName,
+    NoHeader,
+    Pattern,
+    Where,
+    number,
+    option,
+    pairs,
+    parse_numbers,
+    with_flags,
+)
+from jaxsched.cli.output import note
 from jaxsched.errors import InputError
 
 if TYPE_CHECKING:
@@ -55,52 +64,6 @@ TRACE_ONLY = (
 ROLES = "arrival, length, response, server, type, deadline, width, parents, input_tokens, output_tokens and so on"
 
 
-def option(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, show_default=False)
-
-
-Policies = Annotated[
-    list[str] | None, option("A built-in name, a run folder or FILE.py:NAME; repeat it. Default: built-in ones.", "P")
-]
-Streams = Annotated[int | None, option("Independent streams of jobs. Default: 64, or 1 of a trace.", "N")]
-RandomTies = Annotated[bool, typer.Option("--random-ties", help="Break ties at random, not by lowest index.")]
-Out = Annotated[Path | None, option("Write CSV tables, settings, plots and an HTML report here.", "DIR")]
-Where = Annotated[list[str] | None, option("Keep only these rows, or with != the others; may repeat.", "COLUMN=VALUE")]
-NoHeader = Annotated[bool, typer.Option("--no-header", help="The first row is data; --column counts from 1.")]
-FormatName = Annotated[
-    str | None, option("csv, json, parquet, xlsx, swf, sacct, nginx, haproxy, envoy, traefik, junit or spaces.", "NAME")
-]
-Pattern = Annotated[str | None, option("Read each line by this; its named groups are the columns.", "REGEX")]
-
-
-def pairs(flag: str, items: list[str], form: str) -> dict[str, str]:
-    """`NAME=VALUE` items as a dict."""
-    found: dict[str, str] = {}
-    for item in items:
-        name, _, value = map(str.strip, item.partition("="))
-        if not name or not value:
-            raise InputError(f"{flag} {item!r} is not of the form {form}")
-        if found.get(name, value) != value:
-            raise InputError(f"{flag} gives {name} as {found[name]} and as {value}; pass one")
-        found[name] = value
-    return found
-
-
-def number(flag: str, text: str) -> float:
-    try:
-        return float(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {text!r} is not a number") from error
-
-
-def parse_value(text: str) -> Any:
-    """A number, true, false or none where the text is one, and otherwise the text."""
-    for read in (int, float, json.loads):
-        with suppress(ValueError):
-            return read(text.lower().replace("none", "null"))
-    return text
-
-
 @dataclass(frozen=True)
 class WorkloadFlags:
     trace: Annotated[
@@ -126,7 +89,9 @@ class WorkloadFlags:
     ] = None
     io_share: Annotated[float | None, option("Generated: the share of io jobs. Default: 0.5.", "X")] = None
     mix: Annotated[str | None, option("Generated: any job types and their shares.", "a=0.2,b=0.8")] = None
-    jobs: Annotated[int | None, option("Generated: jobs in a stream. Default: 8000.", "N")] = None
+    jobs: Annotated[int | None, option("Generated: jobs in a stream. Default: enough for queues to settle.", "N")] = (
+        None
+    )
     lengths: Annotated[str | None, option("Generated: normal (default), exponential, lognormal, pareto.", "NAME")] = (
         None
     )
@@ -192,8 +157,7 @@ class WorkloadFlags:
                     raise InputError("--speed does not apply to the files of --graph; set speed in a fleet file")
         if self.mix is not None:
             self.refuse(("io_share",), "and --mix both give the job types; pass one")
-            shares = pairs("--mix", self.mix.split(","), "TYPE=SHARE")
-            given["mix"] = {name: number("--mix", share) for name, share in shares.items()}
+            given["mix"] = parse_numbers("--mix", self.mix, "TYPE=SHARE")
         elif (share := given.pop("io_share", None)) is not None:
             check_number("--io-share", share, 0, 1)
             given["mix"] = {"io": share, "compute": 1 - share}
@@ -291,12 +255,13 @@ class WorkloadFlags:
         return source, fleet
 
 
-def with_workload_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Offer the fields of `WorkloadFlags` as flags, in place of the command's first parameter."""
-    shared = inspect.signature(WorkloadFlags).parameters
+def with_workload_flags(command: Callable[..., None], only: Sequence[str] = ()) -> Callable[..., None]:
+    """Offer the fields of `WorkloadFlags`, or `only` some, as flags in place of the command's first parameter."""
+    fields = inspect.signature(WorkloadFlags).parameters
+    shared = {name: fields[name] for name in only or fields}
     own = list(inspect.signature(command).parameters.values())[1:]
 
-    def with_flags(**values: Any) -> None:
+    def run(**values: Any) -> None:
         command(WorkloadFlags(**{name: values.pop(name) for name in shared}), **values)
 
-    return offering(with_flags, command, [*own, *shared.values()])
+    return with_flags(run, command, [*own, *shared.values()])

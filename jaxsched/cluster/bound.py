@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsched.cluster.budget import Budget
-from jaxsched.cluster.problem import Problem
+from jaxsched.cluster.problem import MixProblem
 
 MOST_BRANCHES = 1_000_000  # that one level may make
 DEPTH = 12  # of the branch and bound, in shapes on a node; with more, the fractional bound is close
@@ -20,7 +20,7 @@ class Bound(NamedTuple):
     values: np.ndarray  # [shapes], scaled so that no node in unlimited supply is worth more than its price
 
 
-def bound_from(problem: Problem, values: np.ndarray, worth: np.ndarray) -> Bound:
+def bound_from(problem: MixProblem, values: np.ndarray, worth: np.ndarray) -> Bound:
     """The best bound over all scales of `values`, given the most that each offer's pods can be worth."""
     limits = np.minimum(problem.max_nodes[problem.type], problem.counts.sum())
     scales = problem.price[worth > 0] / worth[worth > 0]
@@ -29,7 +29,7 @@ def bound_from(problem: Problem, values: np.ndarray, worth: np.ndarray) -> Bound
     return Bound(bounds.max(), values * scales[bounds.argmax()]) if len(scales) else Bound(0.0, 0 * values)
 
 
-def fluid_bound(problem: Problem, prices: np.ndarray, budget: Budget) -> Bound:
+def fluid_bound(problem: MixProblem, prices: np.ndarray, budget: Budget) -> Bound:
     """Values for pods that could be poured: each offer splits its price among its limits, and a pod pays the least.
 
     The limits are the resources and `most`. Multiplicative weights move the price to those that the pods fill first.
@@ -63,7 +63,7 @@ def fluid_bound(problem: Problem, prices: np.ndarray, budget: Budget) -> Bound:
     return bound_from(problem, values, np.minimum(prices, fractional_worth(problem, values, budget)[0]))
 
 
-def fractional_worth(problem: Problem, values: np.ndarray, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
+def fractional_worth(problem: MixProblem, values: np.ndarray, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
     """The most that each offer's pods are worth if they may be cut, and the prices of its resources that show it."""
     offers = np.arange(len(problem.price))
     weights = np.ones_like(problem.free) / problem.free.shape[1]
@@ -104,7 +104,7 @@ def _price_table(prices: np.ndarray, free: np.ndarray, values: np.ndarray, sizes
 
 
 def whole_worth(
-    problem: Problem, offer: int, values: np.ndarray, prices: np.ndarray, enough: float, width: int, budget: Budget
+    problem: MixProblem, offer: int, values: np.ndarray, prices: np.ndarray, enough: float, width: int, budget: Budget
 ) -> tuple[float, np.ndarray]:
     """A bound on what whole pods on one offer are worth, which is at least `enough`, and patterns worth more than that.
 

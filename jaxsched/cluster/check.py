@@ -10,7 +10,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from jaxsched.cluster.model import HOST, ZONE, Cluster, Labels, Node, Pods, Selector, Spread
+from jaxsched.cluster.model import HOST, ZONE, Cluster, Labels, Node, Pods, Selector, SpreadRule
 
 
 class Usage(NamedTuple):
@@ -110,7 +110,7 @@ class Check:
             if first < min(second, len(own)) and a[:2] == b[:2] and len({a.address, b.address} - {""}) < 2:
                 yield f"{everyone[first].full_name} shares host port {a.port}"
 
-    def _skew(self, pods: Pods, spread: Spread) -> int:
+    def _skew(self, pods: Pods, spread: SpreadRule) -> int:
         def counts_on(kind: int, zone: str) -> bool:
             selected = not spread.honor_affinity or self._selects(pods.node_terms, kind, zone)
             return selected and (not spread.honor_taints or self._tolerates(pods.tolerations, kind))

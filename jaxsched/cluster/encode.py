@@ -1,4 +1,4 @@
-"""From a cluster to the arrays of a `Problem`."""
+"""From a cluster to the arrays of a `MixProblem`."""
 
 import math
 from collections import defaultdict
@@ -17,10 +17,10 @@ from jaxsched.cluster.model import (
     AntiAffinity,
     Cluster,
     Pods,
-    Spread,
+    SpreadRule,
 )
 from jaxsched.cluster.offers import Offers
-from jaxsched.cluster.problem import Problem, Spreads
+from jaxsched.cluster.problem import MixProblem, Spreads
 from jaxsched.errors import InputError, counted
 
 MOST_CLIQUES = 4  # each slows the search a little
@@ -28,7 +28,7 @@ MAX_CELLS = 150_000_000  # pods times shapes
 
 
 class Encoded(NamedTuple):
-    problem: Problem
+    problem: MixProblem
     pods: list[list[int]]  # for each shape, its indices into `Cluster.pods`
     zones: list[str]
     unplaced: dict[int, str]  # why these of `Cluster.pods` fit no node
@@ -84,7 +84,7 @@ class _Rules:
             )
         return _Tally(members, np.ones(len(self.offers.type), bool).tobytes(), True, 1, zones + 1)
 
-    def _spread(self, pods: Pods, spread: Spread) -> _Tally:
+    def _spread(self, pods: Pods, spread: SpreadRule) -> _Tally:
         members = self._without_daemons(pods, AntiAffinity(HOST, spread.selector, (pods.namespace,)), "a spread")
         nodes = self.offers.selected(pods) | (not spread.honor_affinity)
         nodes &= self.offers.tolerated(pods) | (not spread.honor_taints)
@@ -194,7 +194,7 @@ def encode(cluster: Cluster) -> Encoded:
     sizes = np.hstack([sizes, cliques := _cliques(clash, counts)])
     free = np.pad(free, ((0, 0), (0, cliques.shape[1])), constant_values=1)
     allowed = np.unpackbits([usable[index] for index in examples], axis=1, count=len(free)).T
-    whole = Problem(
+    whole = MixProblem(
         counts=counts,
         sizes=sizes,
         clash=clash,

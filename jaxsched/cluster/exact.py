@@ -8,7 +8,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from jaxsched.cluster.bound import Bound
 from jaxsched.cluster.budget import Budget
-from jaxsched.cluster.problem import Placement, Problem
+from jaxsched.cluster.problem import MixProblem, Placement
 
 MOST_CELLS, MOST_BRANCHES = 20_000_000, 100
 COLUMNS_A_SECOND = 250  # that HiGHS can be given, for each second of the budget
@@ -19,7 +19,7 @@ class Exact(NamedTuple):
     proved: bool  # that no mix is cheaper than the better of this one and the known one
 
 
-def _all_patterns(problem: Problem, budget: Budget) -> np.ndarray | None:
+def _all_patterns(problem: MixProblem, budget: Budget) -> np.ndarray | None:
     patterns = np.zeros((1, len(problem.counts)), np.int32)
     for shape, most in enumerate(problem.most.max(0)):
         if (cells := len(patterns) * (1 + int(most)) * (sum(problem.most.shape) + 50)) > MOST_CELLS:
@@ -31,7 +31,7 @@ def _all_patterns(problem: Problem, budget: Budget) -> np.ndarray | None:
     return patterns[1:]
 
 
-def _columns(problem: Problem, patterns: np.ndarray, values: np.ndarray, gap: float) -> Placement:
+def _columns(problem: MixProblem, patterns: np.ndarray, values: np.ndarray, gap: float) -> Placement:
     """Each pattern on the offers that cost at most `gap` more than it is worth, and that no unlimited one beats."""
     useful = problem.holding(patterns) & (problem.price <= (patterns @ values)[:, None] + gap)
     beaten = np.zeros((problem.kind.max() + 1, len(patterns)), bool)
@@ -64,7 +64,7 @@ class _Program:
         return LinearConstraint(sparse.csr_array((factor, (row, column)), (len(rows), len(self.upper))), lows, highs)
 
 
-def _add_spread(program: _Program, problem: Problem, columns: Placement, spread: int) -> None:
+def _add_spread(program: _Program, problem: MixProblem, columns: Placement, spread: int) -> None:
     spreads, pods, none = problem.spreads, problem.counts.sum(), np.zeros(0)
     counted, skew = spreads.counted[columns.offers, spread], spreads.max_skew[spread]
     counts = columns.patterns @ spreads.members[:, spread] * counted
@@ -84,7 +84,7 @@ def _add_spread(program: _Program, problem: Problem, columns: Placement, spread:
         program.require(0, none, np.inf, {level: 1, seen: skew - count})
 
 
-def solve_exactly(problem: Problem, bound: Bound, known_cost: float, budget: Budget) -> Exact:
+def solve_exactly(problem: MixProblem, bound: Bound, known_cost: float, budget: Budget) -> Exact:
     if (patterns := _all_patterns(problem, budget)) is None:
         return Exact(None, False)
     # A mix costs at least the bound plus what any one of its nodes costs beyond its worth.

@@ -51,7 +51,7 @@ class AntiAffinity(NamedTuple):
     namespaces: tuple[str, ...] | None  # None for all
 
 
-class Spread(NamedTuple):
+class SpreadRule(NamedTuple):
     """The counts of matching pods in any two hosts, or zones, differ by at most `max_skew`."""
 
     topology: str  # HOST or ZONE
@@ -75,7 +75,7 @@ class Pods:
     tolerations: tuple[Toleration, ...] = ()
     host_ports: tuple[HostPort, ...] = ()
     anti_affinity: tuple[AntiAffinity, ...] = ()
-    spreads: tuple[Spread, ...] = ()
+    spreads: tuple[SpreadRule, ...] = ()
     volume_terms: tuple[Selector, ...] = ((),)  # a node must match one of these too, but spreads take no notice of them
 
     @property
@@ -107,7 +107,7 @@ class Node(NamedTuple):
     pods: tuple[int, ...]  # indices into `Cluster.pods`, one for each replica
 
 
-def in_words(resource: str, amount: Fraction | float) -> str:
+def quantity_words(resource: str, amount: Fraction | float) -> str:
     """An amount as Kubernetes' users write it."""
     if resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-"):
         for power, unit in ((40, "Ti"), (30, "Gi"), (20, "Mi")):

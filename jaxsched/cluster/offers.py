@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from jaxsched.cluster.matching import avoided, matches, meets, ports_clash, selects_node, tolerates
-from jaxsched.cluster.model import ZONE, Cluster, Labels, NodeType, Pods, in_words
+from jaxsched.cluster.model import ZONE, Cluster, Labels, NodeType, Pods, quantity_words
 from jaxsched.errors import InputError
 
 
@@ -82,8 +82,10 @@ class Offers:
         after = " after DaemonSets" * bool(self.daemons)
         for name, need, most in zip(self.resources, self.request(pods), self.free[allowed].max(0), strict=True):
             if need > most:
-                has = in_words(name, max(most, 0))
-                return f"it needs {in_words(name, need)} of {name}, and the types that it may use have {has}{after}"
+                has = quantity_words(name, max(most, 0))
+                return (
+                    f"it needs {quantity_words(name, need)} of {name}, and the types that it may use have {has}{after}"
+                )
         return f"no type that it may use has enough of all its resources at once{after}"
 
 

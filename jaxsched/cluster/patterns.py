@@ -1,4 +1,4 @@
-"""Building patterns, which count the pods of each shape on one node. Spreads enter only through `Problem.most`."""
+"""Building patterns, which count the pods of each shape on one node. Spreads enter only through `MixProblem.most`."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsched.cluster.budget import Budget
-from jaxsched.cluster.problem import Placement, Problem
+from jaxsched.cluster.problem import MixProblem, Placement
 
 Random = np.random.Generator
 
@@ -19,7 +19,7 @@ def taken(columns: Placement, rows: np.ndarray) -> Placement:
     return Placement(columns.offers[rows], columns.patterns[rows])
 
 
-def filled(problem: Problem, starts: Placement, values: np.ndarray, random: Random, budget: Budget) -> Placement:
+def filled(problem: MixProblem, starts: Placement, values: np.ndarray, random: Random, budget: Budget) -> Placement:
     """Each pattern filled up greedily, with the pods of most value for their share of what is still free."""
     patterns, rows = starts.patterns.copy(), np.arange(len(starts.offers))
     sizes, values = problem.sizes.astype(np.float32), values.clip(1e-9 * values.max() + 1e-20).astype(np.float32)
@@ -48,23 +48,23 @@ def filled(problem: Problem, starts: Placement, values: np.ndarray, random: Rand
     return Placement(starts.offers, patterns)
 
 
-def on_cheapest(problem: Problem, columns: Placement, price: np.ndarray) -> Placement:
+def on_cheapest(problem: MixProblem, columns: Placement, price: np.ndarray) -> Placement:
     """Each pattern on the cheapest offer that holds it."""
     return columns._replace(offers=np.where(problem.holding(columns.patterns), price, np.inf).argmin(1))
 
 
-def seeded(problem: Problem, shapes: np.ndarray, offers: np.ndarray) -> Placement:
+def seeded(problem: MixProblem, shapes: np.ndarray, offers: np.ndarray) -> Placement:
     """A pod of each of these shapes, alone on a node."""
     patterns = np.zeros((len(shapes), len(problem.counts)), np.int32)
     patterns[np.arange(len(shapes)), shapes] = 1
     return Placement(offers, patterns)
 
 
-def no_nodes(problem: Problem) -> Placement:
+def no_nodes(problem: MixProblem) -> Placement:
     return Placement(np.zeros(0, int), np.zeros((0, len(problem.counts)), np.int32))
 
 
-def greedy(problem: Problem, values: np.ndarray, random: Random, budget: Budget) -> Placement:
+def greedy(problem: MixProblem, values: np.ndarray, random: Random, budget: Budget) -> Placement:
     """Whole nodes for all pods, or for as many as the limits on nodes allow: the best value for money first."""
     nodes = [no_nodes(problem)]
     until = budget.used + 0.06
@@ -93,7 +93,7 @@ def rough_worth(blend: np.ndarray, sizes: np.ndarray, values: np.ndarray, free: 
     return blend @ values / ((blend @ sizes) / free.clip(1)).max(1).clip(1e-12)
 
 
-def opening(problem: Problem, columns: Placement, copies: np.ndarray) -> tuple[Problem, Placement]:
+def opening(problem: MixProblem, columns: Placement, copies: np.ndarray) -> tuple[MixProblem, Placement]:
     """Open up to so many nodes of each pattern in turn, while its pods and its type last. Also gives what is left."""
     counts, limits, opened = problem.counts.copy(), problem.max_nodes.copy(), []
     for row, (offer, pattern) in enumerate(zip(*columns, strict=True)):

@@ -21,7 +21,7 @@ class Spreads(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class MixProblem:
     """Sizes are whole numbers, held exactly in floats."""
 
     counts: np.ndarray  # [shapes]
@@ -54,7 +54,7 @@ class Problem:
     def _barred(self) -> np.ndarray:
         return (self.most == 0).T.astype(np.float32)
 
-    def with_offers(self, kept: np.ndarray) -> "Problem":
+    def with_offers(self, kept: np.ndarray) -> "MixProblem":
         taken = {name: getattr(self, name)[kept] for name in ("most", "free", "price", "type", "zone")}
         return replace(self, spreads=self.spreads._replace(counted=self.spreads.counted[kept]), **taken)
 

@@ -9,7 +9,7 @@ from scipy.optimize import linprog
 from jaxsched.cluster.bound import Bound, bound_from, fractional_worth, whole_worth
 from jaxsched.cluster.budget import Budget
 from jaxsched.cluster.patterns import Random, filled, greedy, joined, no_nodes, on_cheapest, opening, seeded, taken
-from jaxsched.cluster.problem import Placement, Problem
+from jaxsched.cluster.problem import MixProblem, Placement
 
 WIDEST = 2_000  # the most branches in a level of the search for patterns
 
@@ -30,7 +30,7 @@ def _distinct(columns: Placement) -> Placement:
     return taken(columns, np.array(list(rows.values()), int))
 
 
-def _solved(problem: Problem, columns: Placement, budget: Budget) -> Relaxed:
+def _solved(problem: MixProblem, columns: Placement, budget: Budget) -> Relaxed:
     shapes, limited = np.flatnonzero(problem.counts), np.flatnonzero(np.isfinite(problem.max_nodes))
     limited = np.intersect1d(limited, problem.type)
     unit = np.median(problem.price[columns.offers]) or problem.price.max() or 1
@@ -51,7 +51,7 @@ def _solved(problem: Problem, columns: Placement, budget: Budget) -> Relaxed:
     return Relaxed(found.fun * unit, taken(columns, kept), nodes[kept], values, price, rents)
 
 
-def _improving(problem: Problem, relaxed: Relaxed, values: np.ndarray, random: Random, budget: Budget) -> Placement:
+def _improving(problem: MixProblem, relaxed: Relaxed, values: np.ndarray, random: Random, budget: Budget) -> Placement:
     """New patterns: those in use with a few pods taken out, and a pod alone on each offer, all filled up again."""
     in_use = np.flatnonzero(relaxed.nodes > 1e-9)
     used = taken(relaxed.columns, random.choice(in_use, min(2 * len(in_use) + 60, 500) * bool(len(in_use))))
@@ -69,7 +69,7 @@ def _improving(problem: Problem, relaxed: Relaxed, values: np.ndarray, random: R
 
 
 def _priced(
-    problem: Problem, values: np.ndarray, price: np.ndarray, width: int, budget: Budget
+    problem: MixProblem, values: np.ndarray, price: np.ndarray, width: int, budget: Budget
 ) -> tuple[Bound, Placement]:
     """The bound that `values` give, and the patterns worth more than their price that the search for it met."""
     worth, prices = fractional_worth(problem, values, budget)
@@ -83,7 +83,7 @@ def _priced(
 
 
 def relax(
-    problem: Problem, start: Placement, bound: Bound, until: float, random: Random, budget: Budget
+    problem: MixProblem, start: Placement, bound: Bound, until: float, random: Random, budget: Budget
 ) -> tuple[Relaxed, Bound]:
     """Generate columns until the program meets its bound, or the share `until` of the budget is gone."""
     relaxed, width = _solved(problem, _distinct(start), budget), 30
@@ -104,7 +104,7 @@ def relax(
     return relaxed, bound
 
 
-def dive(problem: Problem, relaxed: Relaxed, until: float, random: Random, budget: Budget) -> Placement:
+def dive(problem: MixProblem, relaxed: Relaxed, until: float, random: Random, budget: Budget) -> Placement:
     """Open the nodes that the program is surest of, solve it again for the other pods, and so on."""
     nodes, values = [], relaxed.values
     while (relaxed.nodes > 1e-9).any():

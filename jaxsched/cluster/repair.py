@@ -5,27 +5,27 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsched.cluster.budget import Budget
-from jaxsched.cluster.problem import Problem
+from jaxsched.cluster.problem import MixProblem
 
 MOVERS, PARTNERS, TARGETS = 8, 160, 40  # the most pods and nodes that one step weighs
 
 
-class Layout(NamedTuple):
+class Packing(NamedTuple):
     offers: np.ndarray  # [nodes]
     shape: np.ndarray  # [pods]
     node: np.ndarray  # [pods]; -1 for a pod that has none yet
 
 
-def with_nodes(layout: Layout, kept: np.ndarray, added: np.ndarray) -> Layout:
+def with_nodes(packing: Packing, kept: np.ndarray, added: np.ndarray) -> Packing:
     """The nodes that the mask keeps, and then new empty ones of these offers."""
     number = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
-    return Layout(np.r_[layout.offers[kept], added].astype(int), layout.shape, number[layout.node])
+    return Packing(np.r_[packing.offers[kept], added].astype(int), packing.shape, number[packing.node])
 
 
-def loads(problem: Problem, layout: Layout) -> np.ndarray:
+def loads(problem: MixProblem, packing: Packing) -> np.ndarray:
     """[nodes, resources]"""
-    sizes, nodes = problem.sizes[layout.shape].T, len(layout.offers)
-    return np.stack([np.bincount(layout.node + 1, size, nodes + 1)[1:] for size in sizes], axis=1)
+    sizes, nodes = problem.sizes[packing.shape].T, len(packing.offers)
+    return np.stack([np.bincount(packing.node + 1, size, nodes + 1)[1:] for size in sizes], axis=1)
 
 
 class Repair:
@@ -36,9 +36,9 @@ class Repair:
     """
 
     def __init__(
-        self, problem: Problem, layout: Layout, among: np.ndarray, random: np.random.Generator, budget: Budget
+        self, problem: MixProblem, packing: Packing, among: np.ndarray, random: np.random.Generator, budget: Budget
     ) -> None:
-        self.problem, self.layout, self.random, self.budget = problem, layout, random, budget
+        self.problem, self.packing, self.random, self.budget = problem, packing, random, budget
         spreads, self.nobody = problem.spreads, len(problem.counts)
         self.members = np.pad(spreads.members, (0, 1))
         self.spreads_of = spreads.of_shape
@@ -50,16 +50,16 @@ class Repair:
         rows = np.r_[self.nodes, len(among) : len(count)]
         self.count, self.domains = count[rows], domains[rows]
 
-        offers, local = layout.offers[self.nodes], np.arange(len(self.nodes))
-        self.pods = np.flatnonzero(np.isin(layout.node, np.append(self.nodes, -1)))
-        self.shape, homes = layout.shape[self.pods], layout.node[self.pods]
+        offers, local = packing.offers[self.nodes], np.arange(len(self.nodes))
+        self.pods = np.flatnonzero(np.isin(packing.node, np.append(self.nodes, -1)))
+        self.shape, homes = packing.shape[self.pods], packing.node[self.pods]
         self.node = np.where(homes < 0, -1, np.searchsorted(self.nodes, homes))
         self.counted = np.pad(spreads.counted[offers], ((0, 0), (0, 1)))
         zone = len(local) + problem.zone[offers]
         self.domain = np.where(np.append(spreads.by_zone, False), zone[:, None], local[:, None])
         self.sizes = np.pad(problem.sizes, ((0, 1), (0, 0)))
         self.free = problem.free[offers]
-        self.excess = loads(problem, Layout(offers, self.shape, self.node)) - self.free
+        self.excess = loads(problem, Packing(offers, self.shape, self.node)) - self.free
         self.scale = 1 / problem.sizes[self.shape].mean(0).clip(1)  # overload is counted in mean pods
         # How many constraints a pod would break on a node: it is not allowed there, or it clashes with a pod there.
         self.breaks = np.pad(problem.most[offers] == 0, ((0, 0), (0, 1))).astype(np.int32)
@@ -68,11 +68,11 @@ class Repair:
         for node, shape in zip(self.node[clashing], self.shape[clashing], strict=True):
             self.breaks[node] += self.clash[shape]
         self.weight, self.strictness = np.ones(len(local)), 3.0
-        budget.charge(150 + clashing.sum(), 20 * len(layout.node) + 6 * count.size + 3 * self.breaks.size)
+        budget.charge(150 + clashing.sum(), 20 * len(packing.node) + 6 * count.size + 3 * self.breaks.size)
 
     def _counts(self) -> tuple[np.ndarray, np.ndarray]:
         """[domains, spreads]: the pods that each spread counts, and whether it compares the domain."""
-        spreads, (offers, shape, node) = self.problem.spreads, self.layout
+        spreads, (offers, shape, node) = self.problem.spreads, self.packing
         width, zones = self.members.shape[1], np.arange(len(spreads.zones))
         cells = ((node + 1)[:, None] * width + self.spreads_of[shape]).ravel()
         on_nodes = np.bincount(cells, minlength=(len(offers) + 1) * width).reshape(-1, width)[:, :-1]
@@ -85,7 +85,7 @@ class Repair:
         """For each spread, of the levels that its number of pods allows, the nearest to its least count now."""
         spreads, number = self.problem.spreads, domains.sum(0)
         mean = (count.sum(0) + self.waiting) / number.clip(1)
-        now = count.min(0, where=domains, initial=len(self.layout.node))
+        now = count.min(0, where=domains, initial=len(self.packing.node))
         now = np.where(self.waiting > 0, now + self.random.integers(0, np.append(spreads.max_skew, 1) + 1), now)
         level = now.clip((np.ceil(mean) - np.append(spreads.max_skew, 0)).clip(0), np.floor(mean))
         return (level * (number >= np.append(spreads.min_domains, 0))).astype(int)
@@ -181,7 +181,7 @@ class Repair:
             self.budget.charge(40, 10 * change.size + 2 * len(self.node))
         return not len(blamed)
 
-    def result(self) -> Layout:
-        node = self.layout.node.copy()
+    def result(self) -> Packing:
+        node = self.packing.node.copy()
         node[self.pods] = self.nodes[self.node]
-        return self.layout._replace(node=node)
+        return self.packing._replace(node=node)

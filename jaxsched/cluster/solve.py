@@ -15,9 +15,9 @@ from jaxsched.cluster.encode import Encoded, common_divisor, encode
 from jaxsched.cluster.exact import solve_exactly
 from jaxsched.cluster.model import Cluster, Node
 from jaxsched.cluster.patterns import greedy
-from jaxsched.cluster.problem import Placement, Problem
+from jaxsched.cluster.problem import MixProblem, Placement
 from jaxsched.cluster.program import dive, relax
-from jaxsched.cluster.repair import Layout
+from jaxsched.cluster.repair import Packing
 from jaxsched.cluster.search import Search, as_layout
 from jaxsched.errors import InputError
 
@@ -36,7 +36,7 @@ class Mix:
     seconds: float
 
 
-def _with_spread_caps(problem: Problem, hosts: bool) -> Problem:
+def _with_spread_caps(problem: MixProblem, hosts: bool) -> MixProblem:
     """Limit the pods of a shape on a node to what its zone may hold, which loses no mix.
 
     With `hosts`, also to the skew of its spreads over hosts. That loses the mixes in which every host has such a pod.
@@ -50,10 +50,10 @@ def _with_spread_caps(problem: Problem, hosts: bool) -> Problem:
     return replace(problem, most=most)
 
 
-def _starts(problem: Problem, random: np.random.Generator, budget: Budget) -> tuple[list[Placement], Bound]:
+def _starts(problem: MixProblem, random: np.random.Generator, budget: Budget) -> tuple[list[Placement], Bound]:
     """Mixes that may yet break spreads, and a bound. Zones that offer the same are taken as one."""
 
-    def merged(hosts: bool) -> tuple[Problem, np.ndarray]:
+    def merged(hosts: bool) -> tuple[MixProblem, np.ndarray]:
         capped = _with_spread_caps(problem, hosts)
         offers = capped.undominated(np.zeros_like(problem.kind))
         return capped.with_offers(offers), offers
@@ -88,17 +88,17 @@ def _starts(problem: Problem, random: np.random.Generator, budget: Budget) -> tu
     return starts, bound
 
 
-def _cheapest_start(search: Search, starts: list[Placement]) -> Layout | None:
+def _cheapest_start(search: Search, starts: list[Placement]) -> Packing | None:
     """Mend the starts, from the cheapest, while one may yet beat the best."""
     price, budget, best, share = search.problem.price, search.budget, None, 0.3
     for start, upward in product(sorted(starts, key=lambda start: price[start.offers].sum()), (False, True)):
         if best is None or (budget.used < 0.9 and price[start.offers].sum() < search.cost(best)):
-            layout, share = search.settled(start, upward, budget.used + share), 0.07
-            best = layout if search.cost(layout) < search.cost(best) else best
+            packing, share = search.settled(start, upward, budget.used + share), 0.07
+            best = packing if search.cost(packing) < search.cost(best) else best
     return best
 
 
-def _restarted(search: Search, best: Layout | None, least: float) -> Layout | None:
+def _restarted(search: Search, best: Packing | None, least: float) -> Packing | None:
     """Short searches from other starts. Spreads over hosts keep the local search near its first nodes."""
     problem, random, budget = search.problem, search.random, search.budget
     choices = _with_spread_caps(problem, hosts=False), _with_spread_caps(problem, hosts=True)
@@ -107,14 +107,14 @@ def _restarted(search: Search, best: Layout | None, least: float) -> Layout | No
         prices = problem.price * random.lognormal(0, 0.5, len(problem.max_nodes))[problem.type]
         prices += least * random.choice([0, 0.01, 0.2])
         start = greedy(replace(choices[random.integers(2)], price=prices), search.values, random, budget)
-        if layout := search.settled(start, bool(random.integers(2)), budget.used + 0.02):
-            layout = search.improved(layout, least, budget.used + 0.015)
-            best = layout if search.cost(layout) < search.cost(best) else best
+        if packing := search.settled(start, bool(random.integers(2)), budget.used + 0.02):
+            packing = search.improved(packing, least, budget.used + 0.015)
+            best = packing if search.cost(packing) < search.cost(best) else best
     return best
 
 
-def _search(encoded: Encoded, cluster: Cluster, seed: int, budget: Budget) -> tuple[Layout, Fraction | None]:
-    """The best layout, and a lower bound or else None if it is proved optimal."""
+def _search(encoded: Encoded, cluster: Cluster, seed: int, budget: Budget) -> tuple[Packing, Fraction | None]:
+    """The best packing, and a lower bound or else None if it is proved optimal."""
     problem, random = encoded.problem, np.random.default_rng(seed)
     starts, bound = _starts(problem, random, budget)
     # Every cost is a multiple of the prices' common divisor. The factor covers the rounding in the bound's sums.
@@ -142,15 +142,15 @@ def _search(encoded: Encoded, cluster: Cluster, seed: int, budget: Budget) -> tu
     return (best, None) if proved else (search.improved(best, float(least), 1), least)
 
 
-def _nodes(encoded: Encoded, cluster: Cluster, layout: Layout) -> list[Node]:
+def _nodes(encoded: Encoded, cluster: Cluster, packing: Packing) -> list[Node]:
     """The nodes by type and zone, with the pods of each shape dealt out in the input's order."""
-    problem, on_nodes = encoded.problem, [list[int]() for _ in layout.offers]
+    problem, on_nodes = encoded.problem, [list[int]() for _ in packing.offers]
     replicas = (index for shape in encoded.pods for index in shape for _ in range(cluster.pods[index].count))
-    for node, index in zip(layout.node[np.lexsort((layout.node, layout.shape))], replicas, strict=True):
+    for node, index in zip(packing.node[np.lexsort((packing.node, packing.shape))], replicas, strict=True):
         on_nodes[node].append(index)
     return sorted(
         Node(int(problem.type[offer]), encoded.zones[problem.zone[offer]], tuple(sorted(pods)))
-        for offer, pods in zip(layout.offers, on_nodes, strict=True)
+        for offer, pods in zip(packing.offers, on_nodes, strict=True)
     )
 
 
@@ -159,8 +159,8 @@ def cheapest_mix(cluster: Cluster, time_limit: float | None = None, seed: int = 
     began, budget = time.perf_counter(), Budget(time_limit or 1, by_clock=time_limit is not None)
     encoded = encode(cluster)
     budget.seconds = time_limit or LEAST_WORK * min(1 + len(encoded.pods) / 50, 6)
-    layout, bound = _search(encoded, cluster, seed, budget)
-    check = Check(cluster, _nodes(encoded, cluster, layout))
+    packing, bound = _search(encoded, cluster, seed, budget)
+    check = Check(cluster, _nodes(encoded, cluster, packing))
     bound = check.cost if bound is None else bound
     if fault := next(check.faults(encoded.unplaced), "the bound is above the cost" if bound > check.cost else ""):
         raise RuntimeError(f"the mix failed its check, which is a bug in jaxsched: {fault}")

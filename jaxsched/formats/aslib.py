@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import yaml
 
 from jaxsched.errors import InputError, needs_extra, printable
 from jaxsched.formats.opening import read_text, reading, warn
@@ -25,20 +26,18 @@ FAULTS = {
 }
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _description(path: Path) -> dict[str, Any]:
-    import yaml
-
     with reading(path):
         try:
             description = yaml.safe_load(read_text(path, MAX_DESCRIPTION))
         except yaml.YAMLError as error:
             raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}") from error
     for key in ("performance_measures", "performance_type", "maximize"):
-        if not isinstance(description, dict) or not _listed(description.get(key)):
+        if not isinstance(description, dict) or not _as_list(description.get(key)):
             raise InputError(f"{path} does not give {key}; add it")
     return dict(description)
 
@@ -76,12 +75,12 @@ def _table(path: Path, needed: tuple[str, ...]) -> pd.DataFrame:
 
 def _costs(folder: Path, description: dict[str, Any]) -> tuple[pd.DataFrame, str]:
     """Instances by algorithms for the first performance measure, averaged over repetitions, and its name."""
-    path, measure = folder / "algorithm_runs.arff", str(_listed(description["performance_measures"])[0])
+    path, measure = folder / "algorithm_runs.arff", str(_as_list(description["performance_measures"])[0])
     runs = _table(path, ("algorithm", measure, "runstatus"))
     if not pd.api.types.is_numeric_dtype(runs[measure]):
         raise InputError(f"{path}: the attribute {measure} must be NUMERIC")
     values, solved = runs[measure], runs["runstatus"].astype(str).str.strip().str.lower() == "ok"
-    timed = _listed(description["performance_type"])[0] == "runtime"
+    timed = _as_list(description["performance_type"])[0] == "runtime"
     if (bad := solved & (~np.isfinite(values) | (timed & (values < 0)))).any():
         run = runs[bad].iloc[0]
         raise InputError(f"{path}: {run['algorithm']} on {run['instance_id']} is ok with {measure} {run[measure]}")
@@ -91,7 +90,7 @@ def _costs(folder: Path, description: dict[str, Any]) -> tuple[pd.DataFrame, str
             raise InputError(f"{folder / 'description.txt'} needs a positive algorithm_cutoff_time for PAR10")
         values, measure = values.where(solved, PENALTY * cutoff), "PAR10"
     else:
-        if str(_listed(description["maximize"])[0]).lower() == "true":
+        if str(_as_list(description["maximize"])[0]).lower() == "true":
             values, measure = -values, f"minus {measure}"
         if (failed := ~np.isfinite(values)).any():
             warn(path, f"{failed.sum():,} failed runs have no value, and count as the worst value in the file")
@@ -108,12 +107,12 @@ def _default_features(path: Path, description: dict[str, Any]) -> list[str] | No
     steps, provided = description.get("feature_steps"), []
     steps = {str(name): step for name, step in steps.items()} if isinstance(steps, dict) else {}
     of_algorithms = description.get("algorithm_feature_steps")
-    for step in map(str, _listed(description.get("default_steps"))):
+    for step in map(str, _as_list(description.get("default_steps"))):
         if isinstance(of_algorithms, dict) and step in of_algorithms and step not in steps:
             continue  # It describes the algorithms, so it is the same for every instance.
         if not isinstance(steps.get(step), dict):
             raise InputError(f"{path}: the default step {step!r} is not among feature_steps")
-        provided += [str(name) for name in _listed(steps[step].get("provides"))]
+        provided += [str(name) for name in _as_list(steps[step].get("provides"))]
     return list(dict.fromkeys(provided)) or None
 
 
@@ -132,7 +131,6 @@ def read_aslib(folder: str | Path) -> Examples:
     folder = Path(folder)
     with needs_extra("aslib"):
         import arff  # noqa: F401
-        import yaml  # noqa: F401
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder; name the scenario's folder, which holds description.txt")
     for name in ("description.txt", "algorithm_runs.arff", "feature_values.arff"):

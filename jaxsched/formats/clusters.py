@@ -1,13 +1,13 @@
 """A cluster from the user's files: its pods, the node types that can be had, and the nodes that it has today."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
 from jaxsched.cluster.matching import selects_node
-from jaxsched.cluster.model import INSTANCE_TYPE, MAX_PODS, ZONE, Cluster, Labels, NodeType, Pods, in_words
+from jaxsched.cluster.model import INSTANCE_TYPE, MAX_PODS, ZONE, Cluster, Labels, NodeType, Pods, quantity_words
 from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.kubernetes.documents import is_kubernetes
 from jaxsched.formats.kubernetes.inventory import Inventory, read_inventory
@@ -48,7 +48,7 @@ def _check_flags(files: ClusterFiles) -> None:
     if (files.node_types is None) == (files.capacity is None):
         raise InputError("say what the nodes are with one of --node-types FILE and --capacity cpu=16,memory=64Gi")
     if files.node_types and files.max_nodes:
-        raise InputError("--nodes serves --capacity; to limit a type, give the table a column max_nodes")
+        raise InputError("--nodes is for --capacity; to limit a type, give the table a column max_nodes")
     if files.node_where and not files.node_types:
         raise InputError("--node-where chooses among the rows of --node-types; pass that too")
     if files.node_types and is_kubernetes(files.node_types):
@@ -104,17 +104,18 @@ def _cautions(cluster: Cluster) -> Iterator[str]:
 
 
 def _account(found: Inventory, name: str) -> str:
-    totals = (
-        f"{in_words(resource, sum(each.count * each.requests.get(resource, 0) for each in found.pods))} of {resource}"
-        for resource in sorted(
-            {resource for each in found.pods for resource, amount in each.requests.items() if amount}
-        )
-    )
+    totals = defaultdict[str, Fraction](Fraction)
+    for each in found.pods:
+        for resource, amount in each.requests.items():
+            totals[resource] += each.count * amount
+    amounts = [
+        f"{quantity_words(resource, total)} of {resource}" for resource, total in sorted(totals.items()) if total
+    ]
     what = counted(sum(each.count for each in found.pods), "pod")
     what += f", {counted(len(found.daemons), 'DaemonSet')}" * bool(found.daemons)
     what += f", {counted(len(found.nodes), 'node')}" * bool(found.nodes)
     left_out = ", ".join(f"{counted(count, noun)} {why}".strip() for (noun, why), count in (+found.left_out).items())
-    requested = f" The pods request {listed(totals) or 'nothing'}." * bool(found.pods)
+    requested = f" The pods request {listed(amounts) or 'nothing'}." * bool(found.pods)
     return f"Read {what} from {name}.{requested}" + f" Left out: {left_out}." * bool(left_out)
 
 
@@ -124,7 +125,7 @@ def read_cluster(files: ClusterFiles) -> NamedCluster:
     objects = [path for path in files.pods if is_kubernetes(path) or not path.is_file()]
     tables = [path for path in files.pods if path not in objects]
     if not tables and (files.columns or replace(files.table, where=()) != TableOptions()):
-        raise InputError("--column, --format, --pattern and --no-header serve tables, not Kubernetes' objects")
+        raise InputError("--column, --format, --pattern and --no-header are for tables, not Kubernetes' objects")
     found, accounts = read_inventory(objects, () if tables else files.table.where), []
     for path in tables:
         if table is None:

@@ -1,27 +1,19 @@
 """Reading batch instances from files: a table of named tasks, or one of the benchmark sets' layouts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from jaxsched.batch.instance import Instance
-from jaxsched.batch.problems.problem import Problem
 from jaxsched.batch.problems.registry import find_problem
-from jaxsched.errors import InputError, printable
+from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.instances_table import Parsed, read_task_table
-from jaxsched.formats.instances_text import is_benchmark, read_benchmark
+from jaxsched.formats.instances_text import is_benchmark_instance, read_benchmark
 from jaxsched.formats.opening import ending, warn
-from jaxsched.formats.tables import TableOptions, counted
-from jaxsched.formats.vectors import (
-    EXAMPLE,
-    Resource,
-    parse_resources,
-    read_resource_table,
-    read_vbp,
-    warn_of_oversized,
-)
+from jaxsched.formats.tables import TableOptions
+from jaxsched.formats.vectors import EXAMPLE, Resource, parse_resources, read_resource_table, read_vbp
 
 Capacity = float | str | Mapping[str, float | str] | None
 
@@ -38,30 +30,29 @@ class NamedInstance:
     resources: Sequence[Resource] = ()  # in vector packing
 
 
+def _warn_of_oversized(path: Path, parsed: Parsed, instance: Instance, resources: Sequence[Resource]) -> None:
+    """Name the first task that fits no node, for each resource that some task needs too much of."""
+    for (tasks, needs), resource in zip(instance.oversized(), resources, strict=True):
+        if len(tasks):
+            task = repr(parsed.task_names[tasks[0]][:80]) if parsed.task_names else "the task"
+            needed = resource.in_words(needs[0], 15) + f" of {resource.name}" * bool(resource.name)
+            amounts = f"it needs {needed}, and a node has {resource.in_words(resource.capacity, 15)}"
+            others = f"; {len(tasks) - 1:,} more need too much" if len(tasks) > 1 else ""
+            warn(path, f"row {parsed.rows[tasks[0]]}: {task} fits no node: {amounts}{others}")
+
+
 def _completed(
-    path: Path, problem: Problem, parsed: Parsed, nodes: int | None, capacity: float | list[float] | None
+    path: Path, problem: str, parsed: Parsed, nodes: int | None, limit: float | None, resources: Sequence[Resource] = ()
 ) -> NamedInstance:
-    nodes = parsed.nodes if nodes is None else nodes
-    capacity = parsed.capacity if capacity is None else capacity
-    if problem.packing and capacity is None:
-        raise InputError(f"{path} does not say what a bin holds; pass --capacity")
-    if not (problem.packing or problem.unrelated) and nodes is None:
-        raise InputError(f"{path} does not say how many nodes there are; pass --nodes")
-    if problem.unrelated and nodes not in (None, parsed.sizes.shape[1]):
-        raise InputError(f"{path} has sizes for {parsed.sizes.shape[1]} nodes, not {nodes}; leave out --nodes")
+    """The instance, with the flags' `nodes` and `limit`, or `resources`, in place of the file's own."""
+    nodes, limit = parsed.nodes if nodes is None else nodes, limit or parsed.capacity
     try:
-        instance = Instance.of(problem.name, parsed.sizes, nodes, capacity)
+        instance = Instance.of(problem, parsed.sizes, nodes, [each.capacity for each in resources] or limit)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    name, least = parsed.name or path.name, parsed.sizes.reshape(len(parsed.sizes), -1).min(1)
-    if not problem.vector and (large := np.flatnonzero(least > instance.capacity)).size:
-        others = f", and so are {len(large) - 1:,} more" if len(large) > 1 else ""
-        task = f"the task in row {parsed.rows[large[0]]} ({least[large[0]]:.15g})"
-        warn(
-            path, f"{parsed.name or 'this'} is infeasible: {task} is larger than the capacity ({capacity:.15g}){others}"
-        )
-    names = parsed.task_names or [str(task) for task in range(len(least))]
-    return NamedInstance(name, instance, names, parsed.node_names, parsed.written, path.name, parsed.account)
+    _warn_of_oversized(path, parsed, instance, resources or [Resource("", limit or np.inf)])
+    name, tasks = parsed.name or path.name, parsed.task_names or [str(task) for task in range(len(parsed.sizes))]
+    return NamedInstance(name, instance, tasks, parsed.node_names, parsed.written, path.name, parsed.account, resources)
 
 
 def _one_capacity(problem: str, capacity: Capacity) -> float | None:
@@ -77,20 +68,18 @@ def _one_capacity(problem: str, capacity: Capacity) -> float | None:
 
 
 def _read_vectors(
-    path: Path, kind: Problem, nodes: int | None, capacity: Capacity, columns: list[str], table: TableOptions | None
+    path: Path, problem: str, nodes: int | None, capacity: Capacity, columns: list[str], table: TableOptions | None
 ) -> NamedInstance:
     """Read a table, or a .vbp file if `table` is None. `capacity` replaces a .vbp file's own resources."""
     resources = [] if capacity is None else parse_resources(capacity)
     if table is None:
-        parsed, own = read_vbp(path, kind.name)
+        parsed, own = read_vbp(path, problem)
         resources = resources or own
     elif not resources:
         raise InputError(f"{path} does not say what a node holds; name its columns, as in --capacity {EXAMPLE}")
     else:
         parsed = read_resource_table(path, resources, columns, table)
-    named = _completed(path, kind, parsed, nodes, [resource.capacity for resource in resources])
-    warn_of_oversized(path, parsed, resources)
-    return replace(named, resources=resources)
+    return _completed(path, problem, parsed, nodes, None, resources)
 
 
 def read_named_instances(
@@ -102,11 +91,11 @@ def read_named_instances(
     options: TableOptions | None = None,
 ) -> list[NamedInstance]:
     path, kind, options = Path(path), find_problem(problem), options or TableOptions()
-    table = options.format or options.pattern or not options.header or not is_benchmark(path)
+    table = options.format or options.pattern or not options.header or not is_benchmark_instance(path)
     if not table and (columns or options.where):
         raise InputError(f"{path} has no named columns; leave out --column and --where, or pass --no-header")
     if kind.vector:
-        return [_read_vectors(path, kind, nodes, capacity, columns or [], options if table else None)]
+        return [_read_vectors(path, problem, nodes, capacity, columns or [], options if table else None)]
     if ending(path) == ".vbp":
         raise InputError(f"{path} has several resources for each task; pass --problem vector-packing")
     limit = _one_capacity(problem, capacity)
@@ -114,7 +103,7 @@ def read_named_instances(
         found = [read_task_table(path, kind.unrelated, columns or [], options, packing=kind.packing)]
     else:
         found = read_benchmark(path, problem, nodes)
-    return [_completed(path, kind, parsed, nodes, limit) for parsed in found]
+    return [_completed(path, problem, parsed, nodes, limit) for parsed in found]
 
 
 def describe_instances(found: Sequence[NamedInstance]) -> str:
@@ -144,7 +133,7 @@ def read_instances(
     format: str | None = None,
     pattern: str | None = None,
 ) -> dict[str, Instance]:
-    """The instances in a file, by name. docs/batch.md describes the formats.
+    """The instances in a file, by name. "Task files" in docs/batch.md describes the formats.
 
     `nodes` and `capacity` take the place of the file's own. `columns` names a table's column of sizes or, on unrelated
     nodes, its columns for the nodes; "name=COLUMN" and "count=COLUMN" give the tasks' names and how many there are of

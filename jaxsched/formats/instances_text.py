@@ -9,12 +9,11 @@ import numpy as np
 
 from jaxsched.batch.instance import MAX_CELLS, check_counts
 from jaxsched.batch.problems.registry import find_problem
-from jaxsched.errors import InputError, printable
+from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.cells import NUMBER, Column, text_cells
 from jaxsched.formats.instances_table import Parsed, sizes_in
 from jaxsched.formats.opening import ending, numbered, reading, text_blocks
 from jaxsched.formats.registry import ENDINGS
-from jaxsched.formats.tables import counted
 
 BRAUN = (512, 16)  # the tasks and nodes in Braun's files, which have names like u_c_hihi.0
 
@@ -32,7 +31,7 @@ def _is_number(word: str) -> bool:
     return re.fullmatch(NUMBER, word) is not None
 
 
-def is_benchmark(path: Path) -> bool:
+def is_benchmark_instance(path: Path) -> bool:
     if ending(path) in ENDINGS:
         return False
     return any(words[:2] == ["p", "p_cmax"] or all(map(_is_number, words)) for _, words in islice(_lines(path), 1))

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from jaxsched.dispatch.model.fleet import type_key
-from jaxsched.errors import InputError, printable
+from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.cells import Column, matches
 from jaxsched.formats.opening import warn
 from jaxsched.formats.registry import read_table
-from jaxsched.formats.tables import LIKE_A_VALUE, Table, counted, listed, name_key, skipped_in_words
+from jaxsched.formats.tables import LIKE_A_VALUE, Table, listed, name_key, skipped_in_words
 from jaxsched.formats.times import durations, has_units
 from jaxsched.selection.examples import Examples
 

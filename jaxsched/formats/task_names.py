@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxsched.batch.instance import Instance
 from jaxsched.errors import InputError, counted
 from jaxsched.formats.instances import NamedInstance
 from jaxsched.formats.opening import read_text
@@ -38,10 +37,9 @@ def with_names(named: NamedInstance, path: Path, nodes: int | None) -> NamedInst
         raise InputError(f"no name in {path} is in {named.file}: compare {names[0]!r} with {named.task_names[0]!r}")
     mean = recorded.mean().map(lambda size: float(f"{size:.4g}"))  # a short decimal keeps the sums exact
     sizes = recorded.fillna(mean).to_numpy().reshape(len(names), *old.sizes.shape[1:])
-    instance = Instance.of(old.problem, sizes, nodes if old.kind.packing else int(old.nodes), old.capacity.tolist())
     gone = len({*named.task_names} - {*names})
     account = (
         f"{path.name} lists {counted(len(names), 'task')}, with the mean size for the {missing:,} that "
         f"{named.file} lacks, and leaves out {gone:,} of that file's."
     )
-    return replace(named, instance=instance, task_names=names, written=None, account=account)
+    return replace(named, instance=old.with_sizes(sizes, nodes), task_names=names, written=None, account=account)

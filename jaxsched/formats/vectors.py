@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxsched.batch.instance import MAX_RESOURCES, MAX_SIZE
+from jaxsched.batch.instance import MAX_SIZE
+from jaxsched.batch.problems.vector_packing import MAX_RESOURCES
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import NUMBER, Column, matches, text_cells
 from jaxsched.formats.instances_table import Parsed, read_task_table, sizes_in
@@ -174,17 +175,3 @@ def read_vbp(path: Path, problem: str) -> tuple[Parsed, list[Resource]]:
     written = None if written is None else written.reshape(kinds, -1)[:, :-1]
     parsed = Parsed(sizes.reshape(kinds, -1)[:, :-1], rows[:, 0], written)
     return parsed.repeated(words.column("count", slice(first + width, None, width + 1))), resources
-
-
-def warn_of_oversized(path: Path, parsed: Parsed, resources: list[Resource]) -> None:
-    """Name the first task that fits no node, for each resource that some task needs too much of."""
-    for sizes, resource in zip(parsed.sizes.T, resources, strict=True):
-        if (large := np.flatnonzero(sizes > resource.capacity)).size:
-            task = repr(parsed.task_names[large[0]][:80]) if parsed.task_names else "the task"
-            needs = f"{resource.in_words(sizes[large[0]])} of {resource.name}"
-            others = f"; {len(large) - 1:,} more need too much of it" if len(large) > 1 else ""
-            most = resource.in_words(resource.capacity)
-            warn(
-                path,
-                f"row {parsed.rows[large[0]]}: {task} fits no node: it needs {needs}, and a node has {most}{others}",
-            )

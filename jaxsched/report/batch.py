@@ -2,7 +2,6 @@
 
 import math
 import re
-import textwrap
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,11 +13,10 @@ import pandas as pd
 from jaxsched.batch.evaluate import sizes_taken
 from jaxsched.batch.problems.registry import find_problem
 from jaxsched.batch.solve import Answer
-from jaxsched.errors import InputWarning, printable
+from jaxsched.errors import InputWarning, counted, printable
 from jaxsched.formats.instances import NamedInstance
-from jaxsched.formats.tables import counted, write_csv
+from jaxsched.formats.tables import write_csv
 from jaxsched.report.grids import Column, Grid
-from jaxsched.report.load_charts import load_chart, resource_chart
 from jaxsched.runtime.files import write_text
 
 SUMMARY = "summary"
@@ -41,19 +39,19 @@ def answer_row(named: NamedInstance, answer: Answer) -> dict[str, Any]:
         "seconds": answer.seconds,
         "assignment": answer.assignment,
     }
-    if answer.stranded is None or answer.binding is None:
+    if answer.stranded is None or answer.stranded_share is None or answer.binding is None:
         return row
-    names, offered = [resource.name for resource in named.resources], len(answer.loads) * named.instance.capacity
+    names = [resource.name for resource in named.resources]
 
     def by_name(amounts: Iterable[float]) -> dict[str, float]:
         return {name: _whole_if_whole(float(amount)) for name, amount in zip(names, amounts, strict=True)}
 
     return row | {
         "total_load": by_name(map(math.fsum, answer.loads.T)),
-        "capacity": by_name(named.instance.capacity),
+        "capacity": by_name(resource.capacity for resource in named.resources),
         "binding_resource": names[answer.binding],
         "stranded": by_name(answer.stranded),
-        "stranded_share": by_name(answer.stranded / offered),
+        "stranded_share": by_name(answer.stranded_share),
     }
 
 
@@ -73,7 +71,7 @@ def _number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.10g}"
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
@@ -89,7 +87,7 @@ def verdict(row: Mapping[str, Any]) -> str:
 
 def answer_grid(rows: Sequence[Mapping[str, Any]]) -> Grid:
     columns = {
-        "instance": lambda row: _one_line(row["instance"]),
+        "instance": lambda row: one_line(row["instance"]),
         "algorithm": lambda row: row["algorithm"] + (" (auto)" if "selected_by" in row else ""),
         "objective": lambda row: _number(row["objective"]),
         "bound": lambda row: _number(row["lower_bound"]),
@@ -97,7 +95,7 @@ def answer_grid(rows: Sequence[Mapping[str, Any]]) -> Grid:
         "work": lambda row: _number(row["work"]),
         "time (s)": lambda row: f"{row['seconds']:.3f}",
     }
-    if (kind := find_problem(rows[0]["problem"])).unrelated and kind.peak:  # where it breaks ties
+    if find_problem(rows[0]["problem"]).total_breaks_ties:
         columns["total load"] = lambda row: _number(row["total_load"])
     if "cost" in rows[0]:
         columns["cost"] = lambda row: _number(row["cost"])
@@ -116,7 +114,7 @@ def resource_grid(named: NamedInstance, row: Mapping[str, Any]) -> Grid:
     ]
     used, full = counted(row["nodes"], "node"), 1 - row["stranded_share"][binding]
     title = f"{named.name} takes {used} with {row['algorithm']}, and {binding} binds: it is {full:.1%} full."
-    return Grid(_one_line(title if row["feasible"] else f"{named.name} is {verdict(row)}."), columns)
+    return Grid(one_line(title if row["feasible"] else f"{named.name} is {verdict(row)}."), columns)
 
 
 def file_stems(names: Sequence[str]) -> list[str]:
@@ -166,14 +164,6 @@ def write_answer(folder: Path, stem: str, named: NamedInstance, answer: Answer) 
         frame[f"{heading} size" if heading in frame else heading] = column if (column % 1).any() else column.astype(int)
     write_csv(folder / f"{stem}.assignment.csv", frame)
     _write_lists(folder / f"{stem}.nodes", named, answer)
-
-
-def chart_of(named: NamedInstance, answer: Answer) -> Any:
-    """The figure of an answer's loads."""
-    title = textwrap.fill(f"{_one_line(named.name)[:80]}: {verdict(answer_row(named, answer))}", 75)
-    if named.resources:
-        return resource_chart(named, answer, title)
-    return load_chart(named, answer, sizes_taken(named.instance, named.instance.sizes, answer.assignment), title)
 
 
 def write_summary(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -1,16 +1,21 @@
 """The HTML report of `solve`, written for a reader who has not seen the manual."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
+from jaxsched.batch.evaluate import sizes_taken
 from jaxsched.batch.problems.registry import find_problem
 from jaxsched.batch.solve import Answer
 from jaxsched.errors import counted
 from jaxsched.formats.instances import NamedInstance
-from jaxsched.report.batch import answer_grid, answer_row, chart_of, resource_grid, verdict
+from jaxsched.report.batch import answer_grid, answer_row, one_line, resource_grid, verdict
 from jaxsched.report.frame import Page, Picture, save_figure, save_page
 from jaxsched.report.grids import Grid
+from jaxsched.report.load_charts import load_chart, resource_chart
 
 MOST_CHARTS = 12  # on the page; every instance's chart is a file as well
 GUIDE = (
@@ -18,6 +23,14 @@ GUIDE = (
     "better any other could be at most. A large gap may be the bound's weakness and not the answer's. "
     "Work counts the placements that an algorithm weighed."
 )
+
+
+def chart_of(named: NamedInstance, answer: Answer) -> Figure:
+    """The figure of an answer's loads."""
+    title = textwrap.fill(f"{one_line(named.name)[:80]}: {verdict(answer_row(named, answer))}", 75)
+    if named.resources:
+        return resource_chart(named, answer, title)
+    return load_chart(named, answer, sizes_taken(named.instance, named.instance.sizes, answer.assignment), title)
 
 
 class SolvePage:

@@ -27,24 +27,24 @@ def break_down(kind: str, streams: Sequence[Trace], totals: Totals, fleet: Fleet
     """
     first = 0 if kind.endswith("over_time") else -(-config.warm_up // config.record_every)
 
-    def served(stream: int) -> Served:
+    def recorded(stream: int) -> RecordedStream:
         outcome, details = jax.tree.map(lambda field: field[first:, stream], (totals.outcomes, totals.details or {}))
         jobs = streams[stream].part(first, streams[stream].jobs)
         if "arrival" in details:  # in a closed loop, only the run can tell
             jobs = replace(jobs, arrival=(details["arrival"] - details["arrival"][0]).astype(float))
-        return Served(jobs, outcome, details, config.record_every)
+        return RecordedStream(jobs, outcome, details, config.record_every)
 
     if kind == "by_type":
-        return served(0).by_type()
+        return recorded(0).by_type()
     if kind == "over_time":
-        return served(0).over_time(fleet)
+        return recorded(0).over_time(fleet)
     if kind == "fleet_over_time":
-        return served(0).fleet_over_time(totals.timeline or {})
-    records = {stream: served(stream).records() for stream in range(len(streams))}
+        return recorded(0).fleet_over_time(totals.timeline or {})
+    records = {stream: recorded(stream).records() for stream in range(len(streams))}
     return pd.concat(records, names=["stream", None]).reset_index("stream")
 
 
-class Served(NamedTuple):
+class RecordedStream(NamedTuple):
     """One stream's jobs, and what became of each."""
 
     jobs: Trace

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.errors import printable
+from jaxsched.report.grids import Column, Grid, format_metric
 from jaxsched.report.results import Row
-from jaxsched.report.tables import Column, Grid, figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,7 +62,10 @@ def error_grid(calibration: CalibrationData) -> Grid:
         [
             Column("figure", [row["figure"].replace("_", " ") for row in rows], is_text=True),
             Column("requests", [f"{row['requests']:,}" for row in rows]),
-            *(Column(f"{key} (s)", [figure("time", row[key]) for row in rows]) for key in ("measured", "predicted")),
+            *(
+                Column(f"{key} (s)", [format_metric("time", row[key]) for row in rows])
+                for key in ("measured", "predicted")
+            ),
             Column("error", [f"{row['error']:+.1%}" for row in rows]),
         ],
     )

@@ -8,7 +8,7 @@ from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.dispatch.model.llm.roofline import MEMORY_SHARE
 from jaxsched.dispatch.model.slo import parse_slos
 from jaxsched.errors import counted, printable
-from jaxsched.report.grids import Column, Grid, figure, figure_columns, text_column
+from jaxsched.report.grids import Column, Grid, format_metric, metric_columns, text_column
 from jaxsched.report.results import Result, Row
 from jaxsched.report.summary import TOKEN_METRICS, TOKEN_RATES
 from jaxsched.report.words import amount, listed, slo_words
@@ -90,16 +90,16 @@ def deployment_grid(found: DeploymentData, *, for_page: bool = False) -> Grid:
         Column("replicas", [*map(replicas, rows)]),
         Column("GPUs", [f"{row['gpus']:,}" if row["gpus"] else "-" for row in rows]),
         Column("price an hour", [amount(row["price"]) if row["gpus"] else "-" for row in rows]),
-        *figure_columns(rows, TOKEN_RATES[1:], for_page),
+        *metric_columns(rows, TOKEN_RATES[1:], for_page),
     ]
     slos = parse_slos(found.settings["slo"])
     for slo in slos:
         kind = "time" if slo.is_of_time else "success_rate"
-        cells = [figure(kind, (row["slo_values"] or {}).get(str(slo))) for row in rows]
+        cells = [format_metric(kind, (row["slo_values"] or {}).get(str(slo))) for row in rows]
         columns.append(Column(slo.name + " (s)" * slo.is_of_time, cells))
     # A deployment can meet an SLO on one of these at any cost in the other.
     unbounded = [f"p99_{name}" for name in ("ttft", "tpot") if all(slo.measure != name for slo in slos)]
-    columns += figure_columns(rows, unbounded, for_page)
+    columns += metric_columns(rows, unbounded, for_page)
     return Grid("The fewest replicas of each kind; a dash is none at up to twice the best price", columns)
 
 

@@ -54,7 +54,7 @@ class Grid(NamedTuple):
         return "\n".join([printable(self.title), *body])
 
 
-def figure(
+def format_metric(
     name: str,
     value: float | None,
     half: float = math.nan,
@@ -95,7 +95,7 @@ def text_column(heading: str, rows: Sequence[Row], key: str) -> Column:
     return Column(heading, [row[key] or "" for row in rows], is_text=True)
 
 
-def figure_columns(rows: Sequence[Row], names: Sequence[str], for_page: bool) -> list[Column]:
+def metric_columns(rows: Sequence[Row], names: Sequence[str], for_page: bool) -> list[Column]:
     """A column for each of these figures, except a success rate that no row has, and an llm fleet's utilization.
 
     The latter says how full a replica is, which can be little even on one that is never idle.
@@ -105,7 +105,7 @@ def figure_columns(rows: Sequence[Row], names: Sequence[str], for_page: bool) ->
     def cell(name: str, row: Row, typical: float | None) -> str:
         """A time that grows with the run gets no interval, which would speak only for a run of this length."""
         half = math.nan if row.get("queues_grow") and name in QUEUED_TIMES else row.get(f"{name}_ci", math.nan)
-        return figure(name, row.get(name), half, unit_of=typical)
+        return format_metric(name, row.get(name), half, unit_of=typical)
 
     def column(name: str) -> Column:
         typical = typical_time(rows, name, for_page)

@@ -1,9 +1,10 @@
-"""Pictures of an answer to a batch instance. Matplotlib is slow to import, so it waits until one is drawn."""
-
-from typing import Any
+"""Pictures of an answer to a batch instance."""
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxsched.batch.solve import Answer
 from jaxsched.errors import printable
@@ -13,12 +14,9 @@ MOST_BARS, MOST_SEGMENTS = 150, 1_500
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#D9D9D9"
 
 
-def load_chart(named: NamedInstance, answer: Answer, sizes: np.ndarray, title: str) -> Any:
+def load_chart(named: NamedInstance, answer: Answer, sizes: np.ndarray, title: str) -> Figure:
     """A bar for each node, made of its tasks' `sizes` where they are few."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    kind, loads, capacity = named.instance.kind, answer.loads, float(named.instance.capacity)
+    kind, loads = named.instance.kind, answer.loads
     figure = Figure((9, 4.5), dpi=130, layout="constrained")
     axes = figure.subplots()
     if len(loads) > MOST_BARS:
@@ -30,32 +28,25 @@ def load_chart(named: NamedInstance, answer: Answer, sizes: np.ndarray, title: s
         nodes, heights = answer.assignment[order], sizes[order]
         tops = pd.Series(heights).groupby(nodes).cumsum()
         axes.bar(nodes, heights, bottom=tops - heights, color=BLUE, edgecolor="white", linewidth=0.4)
-    if kind.peak:
-        axes.axhline(answer.lower_bound, color=ORANGE, linestyle="--", label="lower bound")
-    elif not kind.packing:
-        axes.axhline(loads.mean(), color=ORANGE, linestyle="--", label="mean load")
-    if capacity <= 2 * loads.max() or kind.packing:
-        axes.axhline(capacity, color="black", linestyle=":", label="capacity")
+    for label, load in kind.reference_loads(named.instance, loads, answer.lower_bound).items():
+        colour, dashes = ("black", ":") if label == "capacity" else (ORANGE, "--")
+        axes.axhline(load, color=colour, linestyle=dashes, label=label)
     if named.node_names and len(loads) <= 40:
         names = [name[:20] for name in named.node_names]
         axes.set_xticks(range(len(loads)), names, rotation=90 * (len("  ".join(names)) > 90), parse_math=False)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_title(title, loc="left", parse_math=False)
-    axes.set(xlabel="bin" if kind.packing else "node", ylabel="load, in the file's unit")
+    axes.set(xlabel=kind.node_word, ylabel="load, in the file's unit")
     axes.set(xlim=(-0.6, len(loads) - 0.4), ylim=(0, 1.05 * max(axes.dataLim.ymax, 1e-300)))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
 
-def resource_chart(named: NamedInstance, answer: Answer, title: str) -> Any:
+def resource_chart(named: NamedInstance, answer: Answer, title: str) -> Figure:
     """For each resource, how full the nodes are from the fullest down. The grey area above is what is stranded."""
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
-    assert answer.stranded is not None
+    assert answer.stranded is not None and answer.stranded_share is not None
     count, nodes = len(named.resources), len(answer.loads)
     columns = 1 if count <= 5 else 2
     rows = -(-count // columns)
@@ -65,8 +56,7 @@ def resource_chart(named: NamedInstance, answer: Answer, title: str) -> Any:
         fills, binds = np.sort(answer.loads[:, number] / resource.capacity)[::-1], number == answer.binding
         axes.axhspan(0, 1, color=GREY, linewidth=0)
         axes.fill_between(range(nodes + 1), [*fills, 0], step="post", color=ORANGE if binds else BLUE, linewidth=0)
-        stranded = answer.stranded[number]
-        amount = f"{resource.in_words(stranded, 4)} stranded ({stranded / nodes / resource.capacity:.1%})"
+        amount = f"{resource.in_words(answer.stranded[number], 4)} stranded ({answer.stranded_share[number]:.1%})"
         label = f"{printable(resource.name)[:30]}{' binds' * binds}: {amount}"
         axes.set_title(label, loc="left", fontsize=10, parse_math=False)
         axes.set(xlim=(0, nodes), ylim=(0, max(fills[0], 1)))

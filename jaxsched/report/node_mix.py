@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxsched.cluster.model import ARCH, in_words
+from jaxsched.cluster.model import ARCH, quantity_words
 from jaxsched.cluster.solve import Mix
 from jaxsched.errors import counted, printable
 from jaxsched.formats.clusters import NamedCluster
@@ -173,7 +173,7 @@ class MixReport:
             columns.append(Column("in zones", [listed(f"{z}: {n}" for z, n in each.items()) for each in zones], True))
         columns.append(Column("pods", [f"{pods[index]:,}" for index in self.by_type]))
         columns += [
-            Column(name, [in_words(name, t.allocatable.get(name, 0)) for t in types]) for name in self.resources
+            Column(name, [quantity_words(name, t.allocatable.get(name, 0)) for t in types]) for name in self.resources
         ]
         if self.named.priced:
             columns.append(Column("price", [_hourly(kind.price) for kind in types]))
@@ -186,7 +186,7 @@ class MixReport:
         columns = [Column("resource", self.resources, True)]
         for key, heading in headings.items():
             if key != "daemons" or self.named.cluster.daemons:
-                columns.append(Column(heading, [in_words(name, totals[key][name]) for name in self.resources]))
+                columns.append(Column(heading, [quantity_words(name, totals[key][name]) for name in self.resources]))
         columns.append(Column("stranded share", [f"{totals['share'][name]:.1%}" for name in self.resources]))
         grids = [self._type_grid(), Grid("Resources of all nodes", columns)]
         if unplaced := list(self.mix.unplaced.items())[:most_named]:

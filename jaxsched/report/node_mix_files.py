@@ -16,7 +16,6 @@ from jaxsched.report.frame import Page, Picture, save_page
 from jaxsched.report.grids import Grid
 from jaxsched.report.node_mix import HOURS_IN_A_MONTH, MixReport
 
-FILES = ("summary.csv", "nodes.csv", "assignment.csv", "nodes.png", "report.html")
 MOST_TYPES = 14  # rows in the picture; the types that cost least share the last
 COLOURS = {"pods": "#0072B2", "DaemonSets": "#E69F00", "stranded": "#D9D9D9"}
 GUIDE = (

@@ -117,7 +117,7 @@ def of_sizing(sizing: SizingData, tried: Mapping[str, pd.DataFrame], comparison:
     """`tried` has the tables of the sizes and targets tried, and `comparison` every policy on the chosen fleet."""
     row, policies = sizing.chosen(), sizing_policies(sizing)
     comparison = _without_deadline(comparison) if _has_default_deadline(sizing) else comparison
-    grids = tables.figure_grids(comparison, for_page=True)
+    grids = tables.metric_grids(comparison, for_page=True)
     compared = [name for name in policies if name in comparison.settings["policies"]]
     page = _page(comparison, compared, sizing_answer(sizing, for_page=True), grids)
     facts, first = dict(page.facts), list[Grid | Picture](sizing_grids(sizing, for_page=True))

@@ -28,7 +28,7 @@ from jaxsched.report.grids import CANNOT_KEEP_UP, HEADINGS
 from jaxsched.report.results import ComparisonData, Row, SweepData
 from jaxsched.report.sizing_tables import slo_heading
 from jaxsched.report.summary import RESOURCES, best_first
-from jaxsched.report.tables import sweep_figures
+from jaxsched.report.tables import sweep_metrics
 from jaxsched.report.words import values_words
 
 BOUND_LINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1, "label": " bound"}
@@ -41,7 +41,7 @@ def _error_bar(row: Row, name: str) -> tuple[float, float]:
     return min(half, value), max(min(half, 1 - value), 0) if name == "success_rate" else half
 
 
-def _figure_axis(axis: Axis, name: str, values: Any, most: int = 6) -> None:
+def _metric_axis(axis: Axis, name: str, values: Any, most: int = 6) -> None:
     """Label an axis that shows these values of one of a row's figures."""
     heading = HEADINGS[name][1]
     if name == "success_rate":
@@ -68,7 +68,7 @@ def summary(comparison: ComparisonData, featured: Sequence[str]) -> Figure:
             one.errorbar(row[name], place, xerr=np.array([_error_bar(row, name)]).T, fmt="o", color=colour)
         if name == "success_rate" and "success_bound" in rows[0]:
             one.axvline(rows[0]["success_bound"], **BOUND_LINE)
-        _figure_axis(one.xaxis, name, [row[name] for row in rows], 4)
+        _metric_axis(one.xaxis, name, [row[name] for row in rows], 4)
     axes[0].set_yticks(range(len(rows)), labels)
     axes[0].set_ylim(-0.6, len(rows) - 0.4)
     return figure
@@ -121,7 +121,7 @@ def over_time(comparison: ComparisonData, policies: Sequence[str], worst: tuple[
             plain_ticks(axes.yaxis, [], 5)
             axes.set_ylabel(counts[name])
         else:
-            _figure_axis(axes.yaxis, name, table[name], 5)
+            _metric_axis(axes.yaxis, name, table[name], 5)
     for axes in (load, *panels):
         axes.axvspan(*clock.place(worst), color="#f0c419", alpha=0.3, linewidth=0)
     clock.label(panels[-1])
@@ -165,7 +165,7 @@ def sweep(result: SweepData) -> Figure:
     names = ["success_rate", "mean_response"] if has_deadline else ["mean_response", "p99_response"]
     if all("p99_ttft" in row for row in result.rows):
         names = ["success_rate" if has_deadline else "p99_tpot", "p99_ttft"]
-    if "machine_hours" in (shown := sweep_figures(result)):
+    if "machine_hours" in (shown := sweep_metrics(result)):
         names = [names[0 if has_deadline else 1], "cost" if "cost" in shown else "machine_hours"]
     numeric = all(type(value) in (int, float) for value in values[across])
 
@@ -194,7 +194,7 @@ def sweep(result: SweepData) -> Figure:
             axes.plot(*zip(*sorted(bounds.items()), strict=True), marker="_", **BOUND_LINE)
         axes.set_title(safe_label(values_words(facet)), fontsize="medium")
     for (_, name), axes in zip(product(facets, names), panels, strict=True):
-        _figure_axis(axes.yaxis, name, [row[name] for row in result.rows])
+        _metric_axis(axes.yaxis, name, [row[name] for row in result.rows])
     for axes in panels[-2:]:
         if numeric:
             is_log = plain_ticks(axes.xaxis, values[across] if min(values[across]) > 0 else [], 5)

@@ -1,5 +1,6 @@
 """Scores of selectors that met the same examples."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxsched.report.grids import Column, Grid, text_column
 from jaxsched.report.intervals import half_width
 from jaxsched.runtime import devices
 from jaxsched.selection.examples import Examples
@@ -82,3 +84,28 @@ class SelectorReport:
             columns = {"selector": name, "seed": seeds, "partition": partitions + 1, "cost": costs.ravel()}
             frames.append(pd.DataFrame(columns))
         return pd.concat(frames, ignore_index=True)
+
+
+def selector_grid(report: SelectorReport, title: str) -> Grid:
+    rows = report.rows()
+    typical = abs(rows[-1]["mean_cost"])
+    exact = ",.1f" if typical >= 100 else ".4g" if typical < 0.1 else ".4f"
+
+    def with_interval(row: dict[str, Any], key: str, style: str) -> str:
+        interval = "" if np.isnan(row[f"{key}_ci"]) else f" ±{row[f'{key}_ci']:{style}}"
+        return "-" if np.isnan(row[key]) else format(row[key], style) + interval
+
+    def favourites(row: dict[str, Any]) -> str:
+        return ", ".join(f"{name} {share:.0%}" for name, share in Counter(row["chosen"]).most_common(2) if share)
+
+    totals = [format(row["total_cost"], ",.0f" if abs(row["total_cost"]) >= 1000 else ".4g") for row in rows]
+    columns = [
+        text_column("selector", rows, "selector"),
+        Column(f"mean {report.examples.measure}", [with_interval(row, "mean_cost", exact) for row in rows]),
+        Column("total", totals),
+        Column("regret", [format(row["regret"], exact) for row in rows]),
+        Column("gap closed", [with_interval(row, "gap_closed", ".1%") for row in rows]),
+        Column("accuracy", [f"{row['accuracy']:.1%}" for row in rows]),
+        Column("most chosen", [*map(favourites, rows)], is_text=True),
+    ]
+    return Grid(title, columns)

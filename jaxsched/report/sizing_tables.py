@@ -11,9 +11,9 @@ from jaxsched.report.grids import (
     HEADINGS,
     Column,
     Grid,
-    figure,
-    figure_columns,
+    format_metric,
     knowledge_column,
+    metric_columns,
     resource_names,
     text_column,
 )
@@ -44,7 +44,7 @@ def _slo_columns(rows: Sequence[Row], slo: Slo, for_page: bool, by_target: bool)
     def value(figures: Row | None) -> str:
         name = "success_rate" if slo.measure == "success" else "time" if slo.is_of_time else "energy_kwh"
         found = figures["slo_values"][str(slo)] if figures else None
-        return figure(name, found, unit_of=slo.limit if for_page else None)
+        return format_metric(name, found, unit_of=slo.limit if for_page else None)
 
     def value_if_cheaper(row: Row) -> str:
         if row[key] and row[key]["queues_grow"]:
@@ -60,7 +60,7 @@ def _slo_columns(rows: Sequence[Row], slo: Slo, for_page: bool, by_target: bool)
 def _outcome_columns(sizing: SizingData, rows: Sequence[Row], for_page: bool, by_target: bool = False) -> list[Column]:
     columns = [one for slo in sizing.slos for one in _slo_columns(rows, slo, for_page, by_target)]
     columns.append(_answered("jobs lost", rows, lambda row: percent(lost_share(row))))
-    return columns + figure_columns(rows, ["mean_response", "utilization"], for_page)
+    return columns + metric_columns(rows, ["mean_response", "utilization"], for_page)
 
 
 def _last_columns(rows: Sequence[Row], for_page: bool) -> list[Column]:
@@ -75,7 +75,7 @@ def _fixed_grid(sizing: SizingData, for_page: bool) -> Grid:
     if len(fleet["groups"]) > 1:
         columns.append(_answered("of each kind", rows, lambda row: row["fleet"].replace(",", ", ").replace("=", ": ")))
     if "autoscale" in fleet:
-        columns += figure_columns(rows, resource_names(fleet), for_page)
+        columns += metric_columns(rows, resource_names(fleet), for_page)
     elif any(group["price"] != 1 for group in fleet["groups"]):
         columns.append(_answered("price", rows, lambda row: f"{row['price']:,.10g}"))
     columns += _outcome_columns(sizing, rows, for_page)
@@ -94,7 +94,7 @@ def _autoscaled_grid(sizing: SizingData, for_page: bool) -> Grid:
     else:
         title = "The smallest fleet on the schedule, for each policy"
         answer = _answered("most machines", rows, lambda row: f"{row['machines']:,}")
-    columns = [text_column("policy", rows, "policy"), answer, *figure_columns(rows, resource_names(fleet), for_page)]
+    columns = [text_column("policy", rows, "policy"), answer, *metric_columns(rows, resource_names(fleet), for_page)]
     return Grid(title, columns + _outcome_columns(sizing, rows, for_page, by_target) + _last_columns(rows, for_page))
 
 

@@ -10,10 +10,10 @@ from jaxsched.report.grids import (
     HEADINGS,
     Column,
     Grid,
-    figure,
-    figure_columns,
+    format_metric,
     growth_columns,
     knowledge_column,
+    metric_columns,
     resource_names,
     text_column,
     typical_time,
@@ -27,7 +27,7 @@ def _bound(rows: Sequence[Row], for_page: bool) -> list[Column]:
     """The column of the success rate's bound, if that was asked for."""
     if "success_bound" not in rows[0]:
         return []
-    cells = [figure("success_rate", row["success_bound"], unit_of=1 if for_page else None) for row in rows]
+    cells = [format_metric("success_rate", row["success_bound"], unit_of=1 if for_page else None) for row in rows]
     return [Column("No policy can exceed" if for_page else "success bound", cells)]
 
 
@@ -50,7 +50,7 @@ def _loss_columns(rows: Sequence[Row], fleet: Mapping[str, Any]) -> list[Column]
     return columns
 
 
-def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[Grid]:
+def metric_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[Grid]:
     """Each policy's responses and, where the fleet has them, its times of tokens, losses and use of machines."""
     rows, settings, fleet = best_first(comparison.rows), comparison.settings, comparison.settings["fleet"]
     leader, policies = rows[0], text_column("policy", rows, "policy")
@@ -67,8 +67,8 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
             title += f", offered load {load:.0%}" + " without prefix caching" * cached
         if has_intervals(rows):
             title += "; 95% intervals" + (f" over {settings['resamples']} resamples" if settings["resamples"] else "")
-    main, losses = [policies, *figure_columns(rows, METRICS, for_page)], _loss_columns(rows, fleet)
-    main += figure_columns(rows, [name for name in TASK_METRICS if name in leader], for_page)
+    main, losses = [policies, *metric_columns(rows, METRICS, for_page)], _loss_columns(rows, fleet)
+    main += metric_columns(rows, [name for name in TASK_METRICS if name in leader], for_page)
     main[2:2] = _bound(rows, for_page)
     main[1:1] = growth_columns(rows)
     grids = [Grid(title, main)]
@@ -79,11 +79,11 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
             *TOKEN_RATES[: 1 + priced],
             *["cache_hit_rate"] * any(row["cache_hit_rate"] > 0 for row in rows),
         ]
-        grids.append(Grid("How fast tokens come", [policies, *figure_columns(rows, names, for_page)]))
+        grids.append(Grid("How fast tokens come", [policies, *metric_columns(rows, names, for_page)]))
     if "autoscale" in fleet or "energy_kwh" in leader or len(losses) > 2:
         title = f"{'Lost jobs and use' if losses else 'Use'} of machines"
         title += "" if settings["workload"].get("long_run") or leader["streams"] == 1 else ", in an average run"
-        grids.append(Grid(title, [policies, *losses, *figure_columns(rows, resource_names(fleet), for_page)]))
+        grids.append(Grid(title, [policies, *losses, *metric_columns(rows, resource_names(fleet), for_page)]))
     else:
         main += losses
     if len(rows) == 1:
@@ -93,7 +93,7 @@ def figure_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[
 
 def comparison_grids(comparison: ComparisonData, *, for_page: bool = False) -> list[Grid]:
     """Each policy's figures and, for several policies, their differences from the leader."""
-    rows, grids = best_first(comparison.rows), figure_grids(comparison, for_page=for_page)
+    rows, grids = best_first(comparison.rows), metric_grids(comparison, for_page=for_page)
     leader, policies = rows[0], text_column("policy", rows, "policy")
     if len(rows) == 1:
         return grids
@@ -102,7 +102,7 @@ def comparison_grids(comparison: ComparisonData, *, for_page: bool = False) -> l
         if row is leader:
             return "-"
         typical = typical_time(rows, name, for_page)
-        return figure(name, row[f"{name}_diff"], row[f"{name}_diff_ci"], unit_of=typical, change_of=row[name])
+        return format_metric(name, row[f"{name}_diff"], row[f"{name}_diff_ci"], unit_of=typical, change_of=row[name])
 
     names = [name for name in ("success_rate", "mean_response") if math.isfinite(leader[name])]
     columns = [policies, *(Column(HEADINGS[n][for_page], [difference(n, row) for row in rows]) for n in names)]
@@ -128,7 +128,7 @@ def type_grid(comparison: ComparisonData, policies: Sequence[str] = (), *, for_p
             text_column("policy", rows, "policy"),
             Column("type", [row["type"] or "(none)" for row in rows], is_text=True),
             *(Column(name, [f"{row[name]:,.0f}" for row in rows]) for name in counts),
-            *figure_columns(rows, ["success_rate", "mean_response", "p99_response"], for_page),
+            *metric_columns(rows, ["success_rate", "mean_response", "p99_response"], for_page),
         ],
     )
 
@@ -137,7 +137,7 @@ def comparison_text(comparison: ComparisonData) -> str:
     return "\n\n".join([*map(str, comparison_grids(comparison)), printable("\n".join(comparison.notes))]).rstrip()
 
 
-def sweep_figures(sweep: SweepData) -> list[str]:
+def sweep_metrics(sweep: SweepData) -> list[str]:
     """The figures of a sweep's table. Machine-hours and cost are shown only if autoscaling or prices vary them."""
     names = [*METRICS, *(name for name in TASK_METRICS if any(name in row for row in sweep.rows))]
     if any("mean_ttft" in row for row in sweep.rows):
@@ -159,7 +159,7 @@ def sweep_grid(sweep: SweepData, *, for_page: bool = False) -> Grid:
     rows = sweep.rows
     columns = [Column(name, [_varied_cell(sweep, name, row[name]) for row in rows]) for name in sweep.axes]
     columns += [text_column("policy", rows, "policy"), *growth_columns(rows)]
-    columns += figure_columns(rows, sweep_figures(sweep), for_page)
+    columns += metric_columns(rows, sweep_metrics(sweep), for_page)
     columns += _bound(rows, for_page)
     if any(map(lost_share, rows)):
         columns.append(Column("jobs lost", [percent(lost_share(row)) for row in rows]))

@@ -43,9 +43,9 @@ def test_an_infeasible_answer_is_reported_and_saved_and_fails_a_script(cli, save
     ran = cli("solve", saved(TASKS), "--problem", "bin-packing", "--capacity", 100, "--out", tmp_path / "out")
     assert ran.code == 1
     assert "infeasible" in ran.out
-    assert "row 2 (1200.5)" in ran.err
+    assert "row 2: 'build' fits no node: it needs 1,200.5, and a node has 100" in ran.err
     page = (tmp_path / "out/report.html").read_text()
-    assert "<h1>tasks.csv: infeasible" in page and "row 2 (1200.5)" in page
+    assert "<h1>tasks.csv: infeasible" in page and "fits no node: it needs 1,200.5" in page
 
 
 def test_the_report_has_the_answer_and_keeps_names_as_text(cli, saved, tmp_path):

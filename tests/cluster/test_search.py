@@ -17,7 +17,7 @@ from jaxsched.cluster.budget import Budget
 from jaxsched.cluster.check import Check
 from jaxsched.cluster.encode import encode
 from jaxsched.cluster.exact import Exact
-from jaxsched.cluster.model import HOST, ZONE, Cluster, HostPort, Node, NodeType, Pods, Requirement, Spread
+from jaxsched.cluster.model import HOST, ZONE, Cluster, HostPort, Node, NodeType, Pods, Requirement, SpreadRule
 from jaxsched.formats.clusters import ClusterFiles, read_cluster
 from tests.cluster import brute_force
 
@@ -158,7 +158,7 @@ def test_a_seed_fixes_the_mix(short_search):
 
 def test_many_replicas_spread_evenly_over_a_few_hosts_and_every_zone(short_search):
     def app(name, count):
-        spreads = tuple(Spread(key, (Requirement("app", "In", (name,)),), 1) for key in (HOST, ZONE))
+        spreads = tuple(SpreadRule(key, (Requirement("app", "In", (name,)),), 1) for key in (HOST, ZONE))
         return Pods(name, {"cpu": Fraction(1)}, count, labels={"app": name}, spreads=spreads)
 
     types = [

@@ -53,13 +53,14 @@ def _holding(instance: Tasks, assignment: Array, marked: Array) -> Array:
 class BinPacking(Problem):
     name = "bin-packing"
     minimizes = "the number of bins in use"
+    node_word = "bin"
     packing = True
     size_range = (10, 100)
     default_capacity: Any = 1_000
 
     def checked_capacity(self, capacity: Any) -> np.ndarray:
         if (limit := super().checked_capacity(capacity)) == np.inf:
-            raise InputError(f"{self.name} needs the capacity of a bin")
+            raise InputError(f"{self.name} needs the capacity of a bin; pass --capacity")
         return limit
 
     def most_nodes(self, sizes: Any, tasks: Any, capacity: Any) -> Any:
@@ -151,6 +152,9 @@ class BinPacking(Problem):
 
     def exact_objective(self, instance: Tasks, loads: np.ndarray, denominator: int) -> float:
         return float(len(loads))
+
+    def reference_loads(self, instance: Tasks, loads: np.ndarray, bound: float) -> dict[str, float]:
+        return {"capacity": float(instance.capacity)}
 
     def bound(self, instance: Tasks, whole: bool, seconds: float) -> Bound:
         return Bound(fewest_bins(instance.sizes, float(instance.capacity), whole), np.ones(instance.nodes))

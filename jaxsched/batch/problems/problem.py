@@ -117,6 +117,8 @@ class Problem(ABC):
 
     name: str
     minimizes: str  # the objective, in words
+    node_word = "node"  # what reports call one
+    total_breaks_ties = False  # whether, of two solutions with one objective, the lower total load is preferred
     unrelated = False  # whether a task has a size for each node
     packing = False  # whether nodes are bins: they have a capacity, open as needed, and the objective counts them
     vector = False  # whether sizes, loads and the capacity have a last axis of resources
@@ -250,6 +252,11 @@ class Problem(ABC):
     def exact_objective(self, instance: Tasks, loads: np.ndarray, denominator: int) -> float:
         """The objective of an answer, whose loads are Python integers over a denominator."""
         return float(self.objective(instance, loads if denominator == 1 else loads * Fraction(1, denominator)))
+
+    def reference_loads(self, instance: Tasks, loads: np.ndarray, bound: float) -> dict[str, float]:
+        """The loads that a chart of an answer marks, by their names. A capacity far above all loads is left out."""
+        marked = {"lower bound": bound} if self.peak else {"mean load": float(loads.mean())}
+        return marked | ({"capacity": float(instance.capacity)} if instance.capacity <= 2 * loads.max() else {})
 
     def meets(self, rank: Any, goal: Any) -> Any:
         """Whether nothing can beat a solution of this rank, if no objective is below `goal`."""

@@ -87,6 +87,7 @@ def _climbed_prices(sizes: np.ndarray, deadline: float) -> np.ndarray:
 class UnrelatedMakespan(Makespan):
     name = "unrelated-makespan"
     unrelated = True
+    total_breaks_ties = True
 
     def tie_break(self, instance: Tasks, loads: Any) -> Any:
         return loads.sum()

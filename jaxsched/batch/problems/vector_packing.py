@@ -49,6 +49,7 @@ class VectorPacking(BinPacking):
 
     name = "vector-packing"
     minimizes = "the number of nodes in use"
+    node_word = "node"
     vector = True
     size_range = (100, 400)  # Caprara and Toth's first class
     default_capacity = (1_000, 1_000, 1_000)

@@ -8,8 +8,15 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.policies.haproxy_ring import share_table
-from jaxsched.dispatch.policies.policy import ROUNDING, Observation
-from jaxsched.dispatch.policies.rules import draw_usable, exponential_clocks, lower_of_two, machine_numbers, zeros
+from jaxsched.dispatch.policies.policy import ROUNDING, Observation, balancer, blind_rule
+from jaxsched.dispatch.policies.rules import (
+    draw_usable,
+    exponential_clocks,
+    first_turn,
+    lower_of_two,
+    machine_numbers,
+    zeros,
+)
 from jaxsched.runtime import draws
 
 DECAY_RESPONSES = 50
@@ -42,6 +49,12 @@ def _occupancy(observation: Observation) -> Array:
     return jnp.where(unfinished > 0, unfinished / observation.slots.astype(jnp.float32), -observation.speed)
 
 
+@balancer(
+    "least-request",
+    first_turn,
+    sees="counts",
+    picks="The machine with the fewest unfinished jobs, and the fastest of idle ones.",
+)
 def least_request(params: None, last: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     """Machines that tie take turns, so that their place in the fleet does not matter."""
     after_last = jnp.where(machine_numbers(observation) > last, observation.tiebreak | FIRST, observation.tiebreak)
@@ -49,6 +62,9 @@ def least_request(params: None, last: Array, observation: Observation, key: Arra
     return machine, machine
 
 
+@balancer(
+    "least-request-2", sees="two counts", picks="Of two machines drawn at random, the one with fewer unfinished jobs."
+)
 def least_request_of_two(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     return None, lower_of_two(_occupancy(observation), observation, key)
 
@@ -63,12 +79,24 @@ def _take_turn(credit: Array, weight: Array, observation: Observation) -> tuple[
     return credit.at[machine].add(-weight.sum()), machine
 
 
+@blind_rule(
+    "weighted-round-robin",
+    zeros,
+    sees="speeds, slots",
+    picks="Each machine in turn, with more turns for larger machines.",
+)
 def weighted_round_robin(params: None, credit: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     """Turns in proportion to the weights, evenly interleaved."""
     weight = _weight(observation)
     return _take_turn(credit, weight / weight.max(), observation)
 
 
+@balancer(
+    "nginx-least-conn",
+    zeros,
+    sees="counts, weights",
+    picks="The machine with the fewest unfinished jobs for its size, as nginx does it.",
+)
 def nginx_least_conn(params: None, credit: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     """nginx's `least_conn`: the least unfinished / weight. Machines that tie take weighted turns."""
     weight = _weight(observation)
@@ -89,6 +117,12 @@ def _least_connected(observation: Observation) -> Array:
     return _least_for_weight(jnp.where(unfinished > 0, unfinished + 1, 0), _weight(observation))
 
 
+@balancer(
+    "haproxy-leastconn",
+    no_history,
+    sees="counts, weights",
+    picks="An idle machine, or else the least busy one for its size, as HAProxy does it.",
+)
 def haproxy_leastconn(params: None, memory: History, observation: Observation, key: Array) -> tuple[History, Array]:
     """HAProxy's `leastconn` up to version 3.1: an idle machine, or else the least (unfinished + 1) / weight.
 
@@ -101,6 +135,11 @@ def haproxy_leastconn(params: None, memory: History, observation: Observation, k
     return History(unfinished.at[machine].add(1), age.at[machine].set(-0.5)), machine
 
 
+@balancer(
+    "haproxy-3.2-leastconn",
+    sees="counts, weights",
+    picks="An idle machine, or else the least busy one for its size, with ties by chance, as HAProxy 3.2 does.",
+)
 def haproxy_leastconn_at_random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """HAProxy's `leastconn` from version 3.2 on, in which chance decides between machines that tie."""
     return None, draw_usable(draws.key_bits(key)[0], observation._replace(usable=_least_connected(observation)))
@@ -110,6 +149,13 @@ def no_schedule(params: None, machines: int) -> Any:
     return np.full(machines, -1, np.float32)
 
 
+@balancer(
+    "envoy-least-request",
+    no_schedule,
+    panic_threshold=0.5,
+    sees="counts, weights",
+    picks="The less busy of two random machines, or turns by size and load, as Envoy does it.",
+)
 def envoy_least_request(params: None, due: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     """Envoy's `LEAST_REQUEST`, which is one rule for equal weights and another for unequal ones.
 
@@ -144,6 +190,11 @@ def _less_loaded(first: Array, second: Array, observation: Observation) -> Array
     return jnp.where(ROUNDING * load[first] < load[second], first, second)
 
 
+@balancer(
+    "nginx-random-two",
+    sees="two counts, weights",
+    picks="The less busy of two machines drawn by their size, as nginx does it.",
+)
 def nginx_random_two(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """nginx's `random two`: the less loaded of two distinct machines, drawn in proportion to their weights."""
     weight, (one, other) = _weight(observation), draws.key_bits(key)
@@ -160,6 +211,12 @@ def _two_from_ring(observation: Observation, key: Array) -> tuple[Array, Array]:
     return _draw(chance, one, observation), _draw(chance, other, observation)
 
 
+@balancer(
+    "haproxy-random",
+    draws_full=True,
+    sees="two counts, weights",
+    picks="The less busy of two machines drawn by their size, which may be one twice, as HAProxy does it.",
+)
 def haproxy_random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """HAProxy's `random` up to version 3.3: the less loaded of two machines drawn, which may be the same one."""
     return None, _less_loaded(*_two_from_ring(observation, key), observation)
@@ -175,6 +232,13 @@ def no_requests(params: None, machines: int) -> RequestRates:
     return RequestRates(np.float32(0), zeros(params, machines), zeros(params, machines))
 
 
+@balancer(
+    "haproxy-3.4-random",
+    no_requests,
+    draws_full=True,
+    sees="two counts, weights",
+    picks="The less busy of two machines drawn by their size, or else the less used lately, as HAProxy 3.4 does.",
+)
 def haproxy_random_by_rate(
     params: None, memory: RequestRates, observation: Observation, key: Array
 ) -> tuple[RequestRates, Array]:
@@ -198,6 +262,12 @@ def no_latencies(params: None, machines: int) -> Latencies:
     return Latencies(zeros(params, machines), np.float32(0), np.float32(0))
 
 
+@balancer(
+    "peak-ewma",
+    no_latencies,
+    sees="two counts, past responses",
+    picks="Of two machines drawn at random, the one that is less busy and has lately answered faster.",
+)
 def peak_ewma(params: None, memory: Latencies, observation: Observation, key: Array) -> tuple[Latencies, Array]:
     """The lower of two machines' latency x (unfinished + 1), where latency jumps to any peak and then decays.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -96,6 +97,15 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"<Policy {self.name}{'' if self.seed is None else f', seed {self.seed}'}>"
+
+
+def rule(name: str, init: Callable[[Any, int], Any] = no_memory, **fields: Any) -> Callable[[Act], Policy]:
+    """A decorator that makes a built-in policy of its `act` function."""
+    return partial(Policy, init=init, name=name, ignores_padding=True, **fields)
+
+
+blind_rule = partial(rule, real_balancer=True)  # it needs no job's length, so a real load balancer can run it
+balancer = partial(blind_rule, tracks_jobs=True)  # it also counts unfinished jobs
 
 
 def first_memory(policy: Policy, machines: int) -> Any:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsched.dispatch.policies.policy import Observation
+from jaxsched.dispatch.policies.policy import Observation, balancer
 from jaxsched.errors import InputError
 
 REQUEST_TOKENS = 256  # what prefix affinity counts for sharing the steps with one more request
@@ -31,16 +31,27 @@ def _lowest(cost: Array, seen: Observation) -> Array:
     return seen.lowest(jnp.where(tied, 0, 1))
 
 
+@balancer("least-kv", sees="KV in use, counts", picks="The machine whose cache of tokens is least full.")
 def least_kv(params: None, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
     """The least share of the KV cache in use. Like vLLM's own gauge, that leaves out the requests that wait."""
     return None, _lowest(_real(seen.kv_used) / _real(seen.kv_tokens), seen)
 
 
+@balancer(
+    "least-prefill",
+    sees="tokens to prefill, cached prefixes, counts",
+    picks="The machine with the fewest prompt tokens to read before it can answer this request.",
+)
 def least_prefill(params: None, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
     """The fewest tokens to prefill until this request answers: those before it, and its own that are not cached."""
     return None, _lowest(_real(seen.prefill_tokens) + _uncached(seen), seen)
 
 
+@balancer(
+    "prefix-affinity",
+    sees="tokens to prefill, cached prefixes, counts",
+    picks="The machine that has most of this prompt cached, unless its load costs more than that saves.",
+)
 def prefix_affinity(params: None, memory: None, seen: Observation, key: Array) -> tuple[None, Array]:
     """Weighs the prefill that a cached prefix saves against the work that is already there, all in tokens.
 

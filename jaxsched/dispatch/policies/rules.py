@@ -7,11 +7,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxsched.dispatch.policies.policy import ROUNDING, Observation
+from jaxsched.dispatch.policies.policy import ROUNDING, Observation, blind_rule, rule
 from jaxsched.runtime import draws
 
 SMOOTHING = 0.1
 WINDOW, WINDOW_MEMORY = 5.0, 0.3
+
+
+def zeros(params: None, machines: int) -> Any:
+    return np.zeros(machines, np.float32)
+
+
+def first_turn(params: None, machines: int) -> Any:
+    return np.int32(-1)
 
 
 def _choices(observation: Observation) -> Array:
@@ -42,10 +50,12 @@ def exponential_clocks(bits: Array, observation: Observation) -> Array:
     return draws.exponential(draws.spread_bits(bits, machine_numbers(observation)))
 
 
+@blind_rule("random", sees="nothing", picks="Any machine, at random.")
 def random(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     return None, draw_usable(draws.key_bits(key)[0], observation)
 
 
+@blind_rule("round-robin", first_turn, sees="nothing", picks="Each machine in turn.")
 def round_robin(params: None, last: Array, observation: Observation, key: Array) -> tuple[Array, Array]:
     def next_usable() -> Array:
         number = machine_numbers(observation)
@@ -56,21 +66,29 @@ def round_robin(params: None, last: Array, observation: Observation, key: Array)
     return machine, machine
 
 
+@rule("earliest", sees="backlogs", picks="The machine that will be free first.")
 def earliest(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """The machine that is or became free first: among idle ones, the longest idle."""
     return None, observation.lowest(observation.backlog)
 
 
+@rule("suitable", sees="backlogs, types", picks="The machine of the job's own type that will be free first.")
 def suitable(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """The earliest of the machines whose type suits the job or, if none of them is usable, of all."""
     match = observation.match | ~observation.match.any()
     return None, observation.lowest(jnp.where(match, observation.backlog, jnp.inf))
 
 
+@rule("earliest-finish", sees="backlogs, lengths", picks="The machine where the job would finish first.")
 def earliest_finish(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     return None, observation.lowest(observation.response)
 
 
+@rule(
+    "triage",
+    sees="backlogs, lengths, deadlines",
+    picks="Where the job would finish first, but a job that will be late anyway is kept out of the way.",
+)
 def triage(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     """Earliest-finish, except that a job which is late everywhere goes to an idle machine of another type.
 
@@ -93,6 +111,7 @@ def lower_of_two(cost: Array, observation: Observation, key: Array) -> Array:
     return jnp.where(cost[second] < cost[first], second, first)
 
 
+@rule("two-choices", sees="two backlogs", picks="Of two machines drawn at random, the one that will be free sooner.")
 def two_choices(params: None, memory: None, observation: Observation, key: Array) -> tuple[None, Array]:
     return None, lower_of_two(observation.wait, observation, key)
 
@@ -103,6 +122,7 @@ def _inverse_draw(cost: Array, allowed: Array, observation: Observation, key: Ar
     return observation.lowest(jnp.where(allowed, cost * clocks, jnp.inf))
 
 
+@rule("sensible", zeros, sees="responses, at dispatch", picks="At random, favouring machines that answer fast.")
 def sensible(params: None, average: Any, observation: Observation, key: Array) -> tuple[Array, Array]:
     """Wang and Gelenbe's rule. A machine that is still untried counts as answering in the job's own length."""
     known = jnp.where(average > 0, average, observation.length)
@@ -120,6 +140,12 @@ def first_window(params: None, machines: int) -> WindowSums:
     return WindowSums(np.float32(0), zeros(params, machines), zeros(params, machines))
 
 
+@rule(
+    "sensible-windowed",
+    first_window,
+    sees="responses, at dispatch",
+    picks="At random, favouring machines that answered fast in the last seconds.",
+)
 def sensible_windowed(
     params: None, memory: WindowSums, observation: Observation, key: Array
 ) -> tuple[WindowSums, Array]:
@@ -135,11 +161,3 @@ def sensible_windowed(
     machine = _inverse_draw(jnp.where(started, average, 1), allowed, observation, key)
     booked = jnp.where(closed, 0, memory.booked).at[machine].add(observation.response[machine])
     return WindowSums(age, booked, average), machine
-
-
-def zeros(params: None, machines: int) -> Any:
-    return np.zeros(machines, np.float32)
-
-
-def first_turn(params: None, machines: int) -> Any:
-    return np.int32(-1)

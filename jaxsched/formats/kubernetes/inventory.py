@@ -27,7 +27,7 @@ WORKLOADS = (
     "CronJob",
     "DaemonSet",
 )
-SCHEMAS: dict[str, type] = dict.fromkeys(WORKLOADS, schema.Workload) | {
+SCHEMAS: dict[str, type] = dict.fromkeys(WORKLOADS, schema.Controller) | {
     "Pod": schema.Pod,
     "Node": schema.Node,
     "PersistentVolume": schema.PersistentVolume,
@@ -43,7 +43,7 @@ CONTROLLER_LABELS = {  # that a controller adds to its pods, with a value that i
 CONTROL_PLANE = ("node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
 
 
-class Key(NamedTuple):
+class ObjectKey(NamedTuple):
     kind: str
     namespace: str
     name: str
@@ -77,8 +77,8 @@ def _is_daemon(raw: dict[str, Any]) -> bool:
 class _Reader:
     def __init__(self, paths: Sequence[Path], where: Sequence[str]) -> None:
         self.found, self.conditions = Inventory(), [_condition(text) for text in where]
-        self.objects: dict[Key, Any] = {}
-        self.files: dict[Key, Path] = {}
+        self.objects: dict[ObjectKey, Any] = {}
+        self.files: dict[ObjectKey, Path] = {}
         self.ignored = Counter[str]()
         for path in paths:
             for file, raw in read_objects(path):
@@ -99,10 +99,10 @@ class _Reader:
             for each in (limit for limit in limit_range.spec.limits if limit.type == "Container"):
                 self.defaults[key.namespace] |= each.min | each.max | each.default | each.default_request
 
-    def _all(self, *kinds: str) -> list[tuple[Key, Any]]:
+    def _all(self, *kinds: str) -> list[tuple[ObjectKey, Any]]:
         return [(key, each) for key, each in self.objects.items() if key.kind in kinds]
 
-    def _wanted(self, key: Key, on_every_node: bool) -> bool:
+    def _wanted(self, key: ObjectKey, on_every_node: bool) -> bool:
         """Several values that one field should equal are alternatives. A name also stands for those that it begins.
 
         What runs on every node does so whichever pods are chosen, so only != leaves it out.
@@ -118,7 +118,7 @@ class _Reader:
     def _add(self, file: Path, raw: dict[str, Any]) -> None:
         metadata = raw["metadata"] if isinstance(raw.get("metadata"), dict) else {}
         name = metadata.get("name") or f"{metadata.get('generateName', 'unnamed-')}{len(self.objects)}"
-        key = Key(raw["kind"], str(metadata.get("namespace") or "default"), str(name))
+        key = ObjectKey(raw["kind"], str(metadata.get("namespace") or "default"), str(name))
         runs_pods = key.kind in ("Pod", *WORKLOADS) or key.kind != "PodTemplate" and _has_containers(raw.get("spec"))
         annotations = metadata["annotations"] if isinstance(metadata.get("annotations"), dict) else {}
         if key.kind == "Kustomization" and "spec" not in raw:
@@ -144,7 +144,7 @@ class _Reader:
         else:
             self.ignored[key.kind or "without a kind"] += 1
 
-    def _owners(self, key: Key) -> Iterator[Key]:
+    def _owners(self, key: ObjectKey) -> Iterator[ObjectKey]:
         """An object's controller, that one's controller, and so on."""
         metadata = self.objects[key].metadata
         for owner in metadata.owner_references:
@@ -157,7 +157,7 @@ class _Reader:
                 kinds = ["CronJob"] if owner.kind == "Job" else ["Deployment", "Rollout"]
                 yield from (key._replace(kind=kind, name=stem) for kind in kinds)
 
-    def _pods(self, key: Key, pod: schema.Pod, daemon: bool = False, own_claims: Sequence[str] = ()) -> Pods:
+    def _pods(self, key: ObjectKey, pod: schema.Pod, daemon: bool = False, own_claims: Sequence[str] = ()) -> Pods:
         admitted, spec = bool(pod.status.phase), pod.spec
         claims = [*own_claims, *(claim.claim_name for each in spec.volumes if (claim := each.persistent_volume_claim))]
         # The volumes of a manifest are yet to be made, wherever its pods go.
@@ -167,7 +167,9 @@ class _Reader:
         try:
             if spec.node_name and not admitted:
                 raise InputError("its nodeName ties it to one node, which is not modelled")
-            if not admitted and (runtime := self.objects.get(Key("RuntimeClass", "default", spec.runtime_class_name))):
+            if not admitted and (
+                runtime := self.objects.get(ObjectKey("RuntimeClass", "default", spec.runtime_class_name))
+            ):
                 spec.overhead = spec.overhead or runtime.overhead.pod_fixed
                 spec.node_selector |= runtime.scheduling.node_selector
                 spec.tolerations += [each for each in runtime.scheduling.tolerations if each not in spec.tolerations]
@@ -189,9 +191,9 @@ class _Reader:
         self.found.left_out["node", "of the control plane"] += len(control_plane)
         return control_plane
 
-    def read_pods(self, control_plane: set[str]) -> tuple[set[Key], dict[Key, Pods]]:
+    def read_pods(self, control_plane: set[str]) -> tuple[set[ObjectKey], dict[ObjectKey, Pods]]:
         """Gives the controllers that have live pods, and the largest pod of each DaemonSet."""
-        live, daemons, static, hosts = set[Key](), dict[Key, Pods](), defaultdict(list), set()
+        live, daemons, static, hosts = set[ObjectKey](), dict[ObjectKey, Pods](), defaultdict(list), set()
         copies_of = Counter[str]()
         for key, pod in self._all("Pod"):
             if pod.status.phase in ("Succeeded", "Failed") or pod.metadata.deletion_timestamp:
@@ -220,7 +222,7 @@ class _Reader:
                 self.found.left_out["static pod", ""] += len(copies)
         return live, daemons
 
-    def read_workloads(self, live: set[Key], daemons: dict[Key, Pods]) -> None:
+    def read_workloads(self, live: set[ObjectKey], daemons: dict[ObjectKey, Pods]) -> None:
         workloads = self._all(*WORKLOADS)
         running = {
             owner for key, each in workloads if key.kind == "Job" and not _ended(each) for owner in self._owners(key)
@@ -246,7 +248,9 @@ class _Reader:
                 spec.template.metadata.labels |= dict.fromkeys(CONTROLLER_LABELS.get(key.kind, []), key.name)
                 self.found.pods += self._copies(key, spec.template, spec.volume_claim_templates, count)
 
-    def _copies(self, key: Key, template: schema.Pod, claims: list[schema.ClaimTemplate], count: int) -> list[Pods]:
+    def _copies(
+        self, key: ObjectKey, template: schema.Pod, claims: list[schema.ClaimTemplate], count: int
+    ) -> list[Pods]:
         """A workload's pods. Those of a StatefulSet differ once their own volumes exist."""
         pods = []
         for ordinal in range(min(count, len(self.volumes)) if claims else 0):
@@ -256,13 +260,13 @@ class _Reader:
             pods.append(replace(self._pods(key, template, own_claims=[c.metadata.name for c in claims]), count=rest))
         return pods
 
-    def _replicas(self, key: Key, spec: schema.WorkloadSpec) -> int:
+    def _replicas(self, key: ObjectKey, spec: schema.WorkloadSpec) -> int:
         if key.kind in ("Job", "CronJob"):
             at_once = 1 if spec.parallelism is None else spec.parallelism
             return at_once if spec.completions is None else min(at_once, spec.completions)
         return 0 if spec.replicas == 0 else max(spec.replicas or 1, self.least_replicas.get(key, 1))
 
-    def notes(self, daemons: dict[Key, Pods]) -> Iterator[str]:
+    def notes(self, daemons: dict[ObjectKey, Pods]) -> Iterator[str]:
         if self.ignored:
             yield f"Not read, with any pods that an operator makes for them: {listed(sorted(self.ignored))}."
         if unseen := sum(key.kind == "DaemonSet" and key not in self.objects for key in daemons):
@@ -274,7 +278,7 @@ class _Reader:
             yield f"Autoscalers may raise the replicas of {counted(scaled, 'workload')} above those counted here."
 
 
-def _ended(job: schema.Workload) -> bool:
+def _ended(job: schema.Controller) -> bool:
     return any(each.type in ("Complete", "Failed") and each.status == "True" for each in job.status.conditions)
 
 

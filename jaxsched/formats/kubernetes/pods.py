@@ -11,7 +11,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from jaxsched.cluster import model
-from jaxsched.cluster.model import HOST, ZONE, AntiAffinity, HostPort, Pods, Requirement, Selector, Spread
+from jaxsched.cluster.model import HOST, ZONE, AntiAffinity, HostPort, Pods, Requirement, Selector, SpreadRule
 from jaxsched.errors import InputError
 from jaxsched.formats.kubernetes import schema
 from jaxsched.formats.vectors import UNITS
@@ -123,13 +123,15 @@ def _anti_affinity(pod: schema.Pod, namespace: str) -> Iterator[AntiAffinity]:
         yield AntiAffinity(_topology(term.topology_key, "anti-affinity"), selector, namespaces)
 
 
-def _spreads(pod: schema.Pod) -> Iterator[Spread]:
+def _spreads(pod: schema.Pod) -> Iterator[SpreadRule]:
     for each in pod.spec.topology_spread_constraints:
         if each.when_unsatisfiable == "DoNotSchedule" and each.label_selector:
             own = _own(pod.metadata.labels, each.match_label_keys, "In")
             honors = each.node_affinity_policy == "Honor", each.node_taints_policy == "Honor"
             if selector := _requirements(each.label_selector, {}) + own:  # the scheduler counts no pod for an empty one
-                yield Spread(_topology(each.topology_key, "spread"), selector, each.max_skew, each.min_domains, *honors)
+                yield SpreadRule(
+                    _topology(each.topology_key, "spread"), selector, each.max_skew, each.min_domains, *honors
+                )
 
 
 def _host_ports(spec: schema.PodSpec) -> Iterator[HostPort]:

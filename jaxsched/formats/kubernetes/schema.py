@@ -178,7 +178,7 @@ class WorkloadSpec(Fields):
     volume_claim_templates: list[ClaimTemplate] = []
 
 
-class Workload(Fields):
+class Controller(Fields):
     spec: WorkloadSpec
     metadata: Metadata
     status: Status = field(default_factory=Status)

@@ -1,34 +1,17 @@
-"""What all commands share: consoles, progress, JSON output and JAX's set-up."""
+"""What all commands print and write: notes, progress, results as text or JSON, and the output folder."""
 
-import inspect
 import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import wraps
-from typing import Annotated, Any
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
 
-import typer
 from rich.console import Console
 
 from jaxsched.errors import printable
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results in the output folder.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in the output folder.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of every random draw.")]
-
-
-def offering(
-    wrapper: Callable[..., None], command: Callable[..., None], parameters: Sequence[inspect.Parameter]
-) -> Callable[..., None]:
-    """`wrapper` under the name and help of `command`, with these parameters as its flags."""
-    flags = [one.replace(kind=one.KEYWORD_ONLY) for one in parameters]
-    wrapper = wraps(command)(wrapper)
-    wrapper.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {one.name: one.annotation for one in flags}
-    return wrapper
+from jaxsched.runtime.files import refuse_inputs, results_folder
 
 
 class _Console(Console):
@@ -37,17 +20,14 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-def console(*, stderr: bool = False) -> Console:
-    """A console that leaves users' text alone, and does not squeeze tables when its output is a file."""
-    screen = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not screen.is_terminal:
-        screen.width = 200
-    return screen
+def _console() -> Console:
+    """Standard error, with none of rich's markup, which would change users' text."""
+    return _Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def note(message: str) -> None:
     """Say something on standard error, which keeps standard output for results."""
-    console(stderr=True).print(printable(message), soft_wrap=True)
+    _console().print(printable(message), soft_wrap=True)
 
 
 @contextmanager
@@ -55,7 +35,7 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     """Yield `report(done, total)`: a bar on a terminal, and elsewhere a line every ten seconds."""
     from rich.progress import Progress
 
-    screen = console(stderr=True)
+    screen = _console()
     with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
         task = bar.add_task(label, total=None)
         last = bar.get_time()
@@ -68,6 +48,15 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
                 note(f"{label}: {done / total:.0%}")
 
         yield report
+
+
+@contextmanager
+def output_folder(out: Path | None, overwrite: bool, tables: Sequence[str], *files: str) -> Iterator[None]:
+    """Lock `--out`, if it is given, and refuse before any work if these CSV tables or files would replace an input."""
+    with results_folder(out, overwrite) if out else nullcontext():
+        if out:
+            refuse_inputs(out / name for name in (*(f"{table}.csv" for table in tables), *files))
+        yield
 
 
 def _plain(value: Any) -> Any:
