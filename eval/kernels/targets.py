@@ -24,7 +24,7 @@ class Thread(NamedTuple):
 
 def assemble(program: Program, mapped: tuple[bool, ...], card: str = "sm_90") -> Thread:
     """What NVIDIA's assembler gives each thread, by default on an H100."""
-    module = build(program, mapped, 1, inline=True)
+    module = build(program, mapped, 1, on_gpu=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_bytes(cuda.ptx(module))
         command = [str(files("nvidia.cuda_nvcc") / "bin/ptxas"), "--verbose", f"--gpu-name={card}", "kernel.ptx"]

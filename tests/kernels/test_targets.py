@@ -54,7 +54,7 @@ def test_the_primitives_compile_for_arm(program):
 @needs_assembler
 def test_the_primitives_assemble_for_a_gpu_and_call_no_library(program):
     assert 0 < assemble(*program).registers <= 255
-    assert b".extern" not in cuda.ptx(build(*program, lanes=1, inline=True))
+    assert b".extern" not in cuda.ptx(build(*program, lanes=1, on_gpu=True))
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_a_launch_gives_each_thread_its_stream_and_its_workspace(monkeypatch):
     inputs = np.arange(1, 71, dtype=np.int32), np.resize(COUNTS, (70, 99)), COUNTS[1]
     expected = jax.jit(jax.vmap(function, (0, 0, None)))(*inputs)
     program = analysed(jax.make_jaxpr(function)(inputs[0][0], COUNTS[0], COUNTS[0]).jaxpr)
-    module = build(program, (True, True, False), 1, inline=True)
+    module = build(program, (True, True, False), 1, on_gpu=True)
     assert module.aliases == {1: 0} and module.workspace > 0
     monkeypatch.setattr(cuda, "_driver", lambda driver=Driver(module): driver)  # noqa: B008
 

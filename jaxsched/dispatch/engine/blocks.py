@@ -11,9 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from jaxsched.dispatch.analysis.totals import BINS, Counts, Totals
 from jaxsched.dispatch.config import RunConfig
@@ -145,12 +143,6 @@ class Records:
                 column[rows, stream] = field[stream, : len(rows)]
 
 
-@partial(jax.jit, static_argnums=1)
-def _folded(histograms: Array, sections: int) -> Array:
-    """[sections, BINS] The sums of every so many histograms."""
-    return jnp.pad(histograms, ((0, -len(histograms) % sections), (0, 0))).reshape(-1, sections, BINS).sum(0, jnp.int32)
-
-
 def _on_host(sums: dict[str, Any], streams: int) -> dict[str, np.ndarray]:
     return {
         name: (x.on_host() if isinstance(x, Precise) else np.asarray(x, float))[:streams] for name, x in sums.items()
@@ -168,6 +160,8 @@ class Runner:
         self.shared = jax.device_put(setup.shared)
         like = setup.shapes(self.program)
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
+        sections = min(size, setup.config.histograms)
+        self.counted = {name: np.zeros((sections, BINS), np.int32) for name in self.program.histograms}
         side_by_side = size if devices.on_cpu() else 16
         self.most_steps = max(CALL_WORK // (side_by_side * setup.step_work(self.program)), FEWEST_STEPS)
 
@@ -219,7 +213,9 @@ class Runner:
             while True:
                 call = Call(np.bool_(starts), np.int32(first), np.int32(until), np.int32(self.most_steps))
                 began, may_compile, starts = perf_counter(), starts or is_full.any(), False
-                self.running, report = advance(self.program, self.shared, call, table, own, self.running)
+                self.running, report, self.counted = advance(
+                    self.program, self.shared, call, table, own, self.running, self.counted
+                )
                 arrived, paused, is_full, invalid = map(np.asarray, report[:4])
                 if perf_counter() - began > CALL_SECONDS and not may_compile:
                     self.most_steps = max(self.most_steps // 4, FEWEST_STEPS)
@@ -269,9 +265,8 @@ class Runner:
     def histograms(self) -> dict[str, np.ndarray]:
         """[sections, BINS] Of all blocks so far, by the fields of `Totals`."""
         sections, found = self.setup.config.histograms, {}
-        for name, each in self.running.tally.histograms.items():
+        for name, each in self.counted.items():
             field = "histogram" if name == "response" else f"{name}_histogram"
-            folded = np.asarray(_folded(each, sections) if self.size > sections else each)
             found[field] = np.zeros((sections, BINS), np.int64)
-            found[field][(self.rows.start + np.arange(len(folded))) % sections] = folded
+            found[field][(self.rows.start + np.arange(len(each))) % sections] = each
         return found

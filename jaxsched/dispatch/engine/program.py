@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsched.dispatch.analysis.totals import BINS
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.fifo import Fifo
 from jaxsched.dispatch.engine.loop import Engine, Stream, run
 from jaxsched.dispatch.engine.outcome import Ended
 from jaxsched.dispatch.engine.tables import ZERO, get, when
-from jaxsched.dispatch.engine.tally import Counting, Log, Sums, Tally
+from jaxsched.dispatch.engine.tally import Counting, Histograms, Log, Sums, Tally
 from jaxsched.dispatch.policies.policy import Act, Observation
 from jaxsched.dispatch.workloads.generated import Law, Rates, draw_job
 from jaxsched.dispatch.workloads.jobs import Job, with_estimate
@@ -64,7 +63,7 @@ class Running(NamedTuple):
 
     state: Any  # the engine's
     memory: Any  # the policy's
-    tally: Tally
+    tally: Tally  # without the histograms
 
 
 class Report(NamedTuple):
@@ -81,17 +80,18 @@ class Report(NamedTuple):
 @partial(jax.jit, static_argnums=0)
 def started(program: Program, shared: Shared, stream: Array) -> Running:
     fleet, tokens = shared.fleet, "ttft" in program.histograms
-    histograms = {name: jnp.zeros(BINS, jnp.int32) for name in program.histograms}
     log = (
         Log.empty(program.log_rows, fleet.retries is not None, tokens, fleet.clients is not None)
         if program.log_rows
         else None
     )
-    tally = Tally(Sums.none(shared.counting, tokens, bool(fleet.tasks and fleet.tasks.graphs)), histograms, log)
+    tally = Tally(Sums.none(shared.counting, tokens, bool(fleet.tasks and fleet.tasks.graphs)), {}, log)
     return Running(program.engine.init(fleet, shared.seed, stream), shared.first_memory, tally)
 
 
-def _advance(program: Program, shared: Shared, call: Call, table: Job | None, own: Own, running: Running) -> Any:
+def _advance(
+    program: Program, shared: Shared, call: Call, table: Job | None, own: Own, running: Running, histograms: Histograms
+) -> tuple[Running, Report, Histograms]:
     engine, fleet = program.engine, shared.fleet
 
     def restart(old: Running) -> Running:
@@ -124,13 +124,13 @@ def _advance(program: Program, shared: Shared, call: Call, table: Job | None, ow
         return is_at_limit(stream) | log.is_full if log else is_at_limit(stream)
 
     state, memory, tally = when(call.starts, restart, running)
-    tally = tally._replace(log=tally.log and tally.log._replace(length=ZERO))
+    tally = tally._replace(histograms=histograms, log=tally.log and tally.log._replace(length=ZERO))
     hooks: dict[str, Any] = {"job_at": job_at, "on_end": on_end, "decide": program.act and decide, "pauses": pauses}
     state, (memory, tally) = run(engine, fleet, state, (memory, tally), **hooks, most_steps=call.most_steps)
     paused, stream = engine.is_over(state) | is_at_limit(state.stream), state.stream
     sample = None if fleet.sample_every is None else engine.sample(fleet, state)  # type: ignore[attr-defined]
     report = Report(stream.arrived, paused, engine.is_full(state), stream.invalid, engine.totals(fleet, state), sample)
-    return Running(state, memory, tally), report
+    return Running(state, memory, tally._replace(histograms={})), report, tally.histograms
 
 
 def _lanes(program: Program, shared: Shared) -> int | None:
@@ -145,11 +145,14 @@ def _lanes(program: Program, shared: Shared) -> int | None:
     return 4 * vector_width() if is_chain else None
 
 
-@partial(jax.jit, static_argnums=0, donate_argnames="running")
+@partial(jax.jit, static_argnums=0, donate_argnames=("running", "histograms"))
 def advance(
-    program: Program, shared: Shared, call: Call, table: Job | None, own: Own, running: Running
-) -> tuple[Running, Report]:
-    """`own`, `running` and the results are [streams, ...]. A table is [jobs] for all streams, or [streams, jobs]."""
-    table_axis = 0 if table and table.gap.ndim > 1 else None
-    over_streams = kernel(partial(_advance, program), (None, None, table_axis, 0, 0), lanes=_lanes(program, shared))
-    return over_streams(shared, call, table, own, running)  # type: ignore[no-any-return]
+    program: Program, shared: Shared, call: Call, table: Job | None, own: Own, running: Running, histograms: Histograms
+) -> tuple[Running, Report, Histograms]:
+    """`own`, `running` and the report are [streams, ...]. A table is [jobs] for all streams, or [streams, jobs].
+
+    The histograms are [sections, BINS], and the streams add to the sections in turn.
+    """
+    axes = None, None, 0 if table and table.gap.ndim > 1 else None, 0, 0, 0
+    over_streams = kernel(partial(_advance, program), axes, lanes=_lanes(program, shared), counts=True)
+    return over_streams(shared, call, table, own, running, histograms)  # type: ignore[no-any-return]

@@ -19,6 +19,8 @@ TIMES = ("wait", "work", "early_response")
 RATIOS = ("bounded_slowdown", "stretch")  # summed like times, for jobs with tasks
 SHORT_JOB = 10  # seconds; a bounded slowdown takes no job to be shorter (Feitelson et al., 1997)
 
+Histograms = dict[str, Any]  # [BINS] for each kind of time. Many streams add to the same ones.
+
 
 class Counting(NamedTuple):
     """Which jobs count, and against what."""
@@ -101,7 +103,7 @@ def _with_time(histogram: Array, seconds: Array, counts: Array) -> Array:
 
 class Tally(NamedTuple):
     sums: Sums
-    histograms: dict[str, Any]  # [BINS]; streams that run one after another add to the same ones
+    histograms: Histograms
     log: Log | None
 
     def add(self, counting: Counting, recorded: Array, ended: Ended) -> "Tally":

@@ -14,7 +14,7 @@ from jaxsched.runtime.kernels.reductions import REDUCTIONS
 KNOWN = {"cond", "while", *ELEMENTWISE, *ON_ARRAYS, *REDUCTIONS}
 
 
-def analysed(jaxpr: Any) -> Program:
+def analysed(jaxpr: Any, counters: tuple[int, ...] = ()) -> Program:
     """The program of a jaxpr, whose constants become its first inputs."""
     steps, inputs = Steps(), [variable(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
     body = Block(steps, steps.inline(jaxpr, inputs))
@@ -23,7 +23,7 @@ def analysed(jaxpr: Any) -> Program:
         for one in needed:
             dependents[one].append(var)
     _annotate(body, reachable(body.outputs, needs))
-    return Program(inputs, body, dependents)
+    return Program(inputs, body, dependents, counters)
 
 
 def reachable(starts: Iterable[Var], edges: Mapping[Var, list[Var]]) -> set[Var]:

@@ -9,7 +9,7 @@ from jax.lax import GatherScatterMode
 
 from jaxsched.runtime.kernels.code import INDEX, Code, Index, Value, constant
 from jaxsched.runtime.kernels.elementwise import ELEMENTWISE, convert
-from jaxsched.runtime.kernels.memory import Array, held, strides
+from jaxsched.runtime.kernels.memory import Array, add_to_counter, held, strides
 from jaxsched.runtime.kernels.program import Var
 from jaxsched.runtime.kernels.scope import CHEAP, Scope, reads
 
@@ -187,8 +187,11 @@ def _scatter(
 
     def update(index: Index) -> None:
         place, exists = _locate(scope.code, dimension_numbers, x.shape, window, indices, index)
+        exists = None if more["mode"] == GatherScatterMode.CLIP else exists
+        if combine == "add" and x.buffer and x.buffer.row:
+            return add_to_counter(scope.code, x, place, updates.at(index), scope.code.both(scope.mask, exists))
         value = ELEMENTWISE[combine](scope.code, x.at(place), updates.at(index)) if combine else updates.at(index)
-        scope.write(x, place, value, None if more["mode"] == GatherScatterMode.CLIP else exists)
+        scope.write(x, place, value, exists)
 
     scope.code.each(updates.shape, update)
     return x

@@ -73,11 +73,16 @@ def trying(*, enabled: bool = True, lanes: int | None = None) -> Iterator[Trial]
         jax.clear_caches()
 
 
-def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None = None) -> Callable[..., Any]:
+def kernel(
+    function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None = None, counts: bool = False
+) -> Callable[..., Any]:
     """`jax.vmap(function, in_axes)`, in which each stream takes only its own branches. Every axis is 0 or None.
 
     `lanes` is the most streams that a CPU runs together, a power of two; by default, as many as its vectors hold.
     Call the result inside `jit`: outside, it is compiled anew each time.
+
+    With `counts`, the last argument and the last result are a tree of integer counters that streams share. They are
+    mapped, but may have any number of rows: stream i gets row i % rows, and may only add to it with `.at[].add`.
     """
     name = getattr(getattr(function, "func", function), "__name__", "a function")
 
@@ -86,7 +91,9 @@ def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None 
         prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         axes = layout.flatten_up_to(jax.tree.broadcast(prefix, arguments, is_leaf=lambda axis: axis is None))  # type: ignore[attr-defined]
         own = {place: jnp.asarray(leaves[place]) for place, axis in enumerate(axes) if axis is not None}
-        if set(axes) - {0, None} or len({array.shape[:1] for array in own.values()} | {()}) != 2:
+        counters = tuple(map(len, jax.tree.leaves(arguments[-1]))) if counts else ()
+        lengths = [array.shape[:1] for array in own.values()][: len(own) - len(counters)]
+        if set(axes) - {0, None} or len({*lengths, ()}) != 2:
             raise ValueError(f"the mapped arguments of {name} must all have the streams as their first axis")
 
         def one(*rows: Array) -> Any:
@@ -97,7 +104,7 @@ def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None 
             rows = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=jax.typeof(x).weak_type) for x in own.values()]
             traced, shapes = jax.make_jaxpr(one, return_shape=True)(*rows)
             try:
-                whole = Function(name, traced.jaxpr, analysed(traced.jaxpr))
+                whole = Function(name, traced.jaxpr, analysed(traced.jaxpr, counters))
             except Unsupported as lack:
                 message = f"kernels lack {lack}, so XLA runs {name.strip('_')}, which may be many times slower"
                 warnings.warn(message, NoKernelWarning, stacklevel=2)
@@ -105,15 +112,27 @@ def kernel(function: Callable[..., Any], in_axes: Any = 0, *, lanes: int | None 
                 mapped = (False,) * len(traced.consts) + (True,) * len(own)
                 results = _kernel.bind(*traced.consts, *own.values(), function=whole, mapped=mapped, lanes=lanes)
                 return jax.tree.unflatten(jax.tree.structure(shapes), results)
-        return jax.vmap(one)(*own.values())
+        return _through_xla(one, [*own.values()], (True,) * len(own), len(counters))
 
     return over_streams
 
 
+def _through_xla(function: Callable[..., Any], arrays: Sequence[Array], mapped: Sequence[bool], counters: int) -> Any:
+    """What a kernel means. Each stream counts from zero in a row of its own, which is then added to the shared one."""
+    others, before = arrays[: len(arrays) - counters], arrays[len(arrays) - counters :]
+    streams = jnp.arange(len(arrays[mapped.index(True)]))
+    zeros = [jnp.zeros((len(streams), *rows.shape[1:]), rows.dtype) for rows in before]
+    results, layout = jax.tree.flatten(jax.vmap(function, [0 if own else None for own in mapped])(*others, *zeros))
+    for place, rows in enumerate(before, -counters):
+        results[place] = rows.at[streams % len(rows)].add(results[place])
+    return jax.tree.unflatten(layout, results)
+
+
 def _results(*arrays: Any, function: Function, mapped: tuple[bool, ...], **_: Any) -> list[Any]:
-    streams = arrays[mapped.index(True)].shape[0]
-    avals = [var.aval for var in function.jaxpr.outvars]
-    return [jax.core.ShapedArray((streams, *aval.shape), aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    avals, counters = [var.aval for var in function.jaxpr.outvars], function.program.counters
+    lengths = (arrays[mapped.index(True)].shape[0],) * (len(avals) - len(counters)) + counters
+    pairs = zip(lengths, avals, strict=True)
+    return [jax.core.ShapedArray((length, *aval.shape), aval.dtype, weak_type=aval.weak_type) for length, aval in pairs]
 
 
 def _is_key(array: Any) -> bool:
@@ -122,7 +141,8 @@ def _is_key(array: Any) -> bool:
 
 def _lanes(program: Program, mapped: Sequence[bool], streams: int, most: int | None) -> int:
     own = [var for var, is_mapped in zip(program.inputs, mapped, strict=True) if is_mapped]
-    size = max(sum(var.size * var.dtype.itemsize for var in some) for some in (own, program.body.outputs))
+    copied = (some[: len(some) - len(program.counters)] for some in (own, program.body.outputs))
+    size = max(sum(var.size * var.dtype.itemsize for var in some) for some in copied)
     if streams < FEWEST_IN_LANES or size > MOST_IN_LANES:
         return 1
     return min(most or cpu.vector_width(), 1 << (streams - 1).bit_length())
@@ -137,8 +157,8 @@ def _run(target: Any, *arrays: Array, function: Function, mapped: tuple[bool, ..
         not (target and streams and avals)
         or max(var.size for var in program.dependents or program.inputs) * lanes > LARGEST
     ):
-        return jax.vmap(function, [0 if is_mapped else None for is_mapped in mapped])(*arrays)
-    module = build(program, mapped, lanes, inline=target is cuda)
+        return _through_xla(function, arrays, mapped, len(program.counters))  # type: ignore[no-any-return]
+    module = build(program, mapped, lanes, on_gpu=target is cuda)
     if _trial.built is not None:
         _trial.built.append((function, mapped, module))
     words = lambda aval: jax.ShapeDtypeStruct((*aval.shape, 2), np.uint32)  # noqa: E731
@@ -148,22 +168,25 @@ def _run(target: Any, *arrays: Array, function: Function, mapped: tuple[bool, ..
     return [wrap(result) if _is_key(aval) else result for result, aval in zip(results, avals, strict=True)]
 
 
-def _probe(start: Array, counts: Array, odd: Array) -> tuple[Array, Array, Array]:
-    """A loop whose length differs between threads, with shared flags, an update in place and a temporary array."""
+def _probe(start: Array, visits: Array, odd: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
+    """A loop of uneven length, with shared flags, an update in place, a temporary array and shared counters."""
 
-    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        n, counts, visits = state
-        return jnp.where(odd[n % 2], 3 * n + 1, n // 2), counts.at[n % 99].add(1.0), visits.at[n % 77].add(n)
+    def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        n, visits, sums, counts = state
+        following = jnp.where(odd[n % 2], 3 * n + 1, n // 2)
+        return following, visits.at[n % 99].add(1.0), sums.at[n % 77].add(n), counts.at[n % 9].add(1)
 
-    _, counts, visits = lax.while_loop(lambda state: state[0] > 1, step, (start, counts, jnp.zeros(77, np.int32)))
-    return counts, visits.max(), visits[3] > 0
+    first = start, visits, jnp.zeros(77, np.int32), counts
+    _, visits, sums, counts = lax.while_loop(lambda state: state[0] > 1, step, first)
+    return visits, sums.max(), sums[3] > 0, counts
 
 
 def _probe_agrees(device: Any) -> bool:
-    starts, counts = np.arange(1, 200, dtype=np.int32), np.arange(199 * 99, dtype=np.float32).reshape(199, 99)
-    arrays = jax.device_put((starts, counts, np.array([False, True])), device)
-    jaxpr = jax.make_jaxpr(_probe)(starts[0], counts[0], arrays[2]).jaxpr
-    run = partial(_run, function=Function("probe", jaxpr, analysed(jaxpr)), mapped=(True, True, False), lanes=1)
+    starts, visits = np.arange(1, 200, dtype=np.int32), np.arange(199 * 99, dtype=np.float32).reshape(199, 99)
+    arrays = starts, visits, np.array([False, True]), np.ones((5, 9), np.int32)
+    jaxpr = jax.make_jaxpr(_probe)(starts[0], visits[0], arrays[2], arrays[3][0]).jaxpr
+    function, arrays = Function("probe", jaxpr, analysed(jaxpr, (5,))), jax.device_put(arrays, device)
+    run = partial(_run, function=function, mapped=(True, True, False, True), lanes=1)
     return all(map(np.array_equal, jax.jit(partial(run, cuda))(*arrays), jax.jit(partial(run, None))(*arrays)))
 
 
@@ -188,7 +211,8 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], **params: Any)
     arrays = [array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes, strict=True)]
     first = mapped.index(True)
     size, streams = len(arrays[batched.index(True)]), arrays[first].shape[batched[first]]
-    if on_cpu() and streams >= FEWEST_IN_LANES and any(b and not m for b, m in zip(batched, mapped, strict=True)):
+    unshares = any(b and not m for b, m in zip(batched, mapped, strict=True))
+    if params["function"].program.counters or (on_cpu() and streams >= FEWEST_IN_LANES and unshares):
         results = in_turn(partial(_kernel.bind, **params), batched, arrays)
         return results, [0] * len(results)
 

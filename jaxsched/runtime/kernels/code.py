@@ -37,8 +37,8 @@ def constant(number: Any, dtype: np.dtype = INDEX) -> Value:
 class Code:
     """The instructions of one function. With one lane no value is varying, so the code is plain and scalar."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, on_gpu: bool = False) -> None:
+        self.lanes, self.on_gpu = lanes, on_gpu
         self.stack: list[str] = []  # allocations, which stand first
         self.lines: list[str] = []
         self.label = "entry"
@@ -52,6 +52,11 @@ class Code:
 
     def type(self, dtype: np.dtype, varying: bool) -> str:
         return f"<{self.lanes} x {scalar_type(dtype)}>" if varying else scalar_type(dtype)
+
+    def lane(self) -> Value:
+        """Each lane's number."""
+        numbers = ", ".join(f"i32 {lane}" for lane in range(self.lanes))
+        return Value(f"<{numbers}>", INDEX, True) if self.lanes > 1 else constant(0)
 
     def suffix(self, dtype: np.dtype, varying: bool) -> str:
         """A type as it stands in the name of an intrinsic."""

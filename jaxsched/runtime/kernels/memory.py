@@ -4,14 +4,22 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxsched.runtime.kernels.code import BOOL, INDEX, Code, Index, Value, constant, scalar_type
+from jaxsched.runtime.kernels.code import BOOL, Code, Index, Value, constant, scalar_type
 
 SELECTED = 16  # where lanes index up to this many places, visiting them all is quicker than a gather or a scatter
 BYTE = np.dtype(np.uint8)
+
+
+class Row(NamedTuple):
+    """A stream's place among counters that it shares with others."""
+
+    start: Value
+    exists: Value | None  # false in the lanes past the last stream
 
 
 @dataclass(eq=False)
@@ -24,6 +32,7 @@ class Buffer:
     varying: bool
     writable: bool = True
     mask: Value | None = None  # the lanes that were running when it was filled; the others hold nothing
+    row: Row | None = None  # set if these are counters, which stay where JAX has them and are only added to
 
     def bytes(self, lanes: int) -> int:
         return self.dtype.itemsize * ((self.size + 1) * lanes if self.varying else self.size)
@@ -80,12 +89,13 @@ def _position(code: Code, shape: Sequence[int], index: Index) -> tuple[Value, Va
 
 
 def _address(code: Code, buffer: Buffer, position: Value) -> str:
+    if buffer.row:
+        raise ValueError("a kernel can only add to its counters; it cannot read, set or copy them")
     if not position.varying:
         cell = code.type(buffer.cell, buffer.varying)
         return "ptr " + code.compute(f"getelementptr inbounds {cell}, ptr {buffer.address}, i32 {position.text}").text
     if buffer.varying:
-        lanes = Value("<" + ", ".join(f"i32 {lane}" for lane in range(code.lanes)) + ">", INDEX, True)
-        position = code.offset(lanes, position, code.lanes)
+        position = code.offset(code.lane(), position, code.lanes)
     cells = code.compute(
         f"getelementptr inbounds {scalar_type(buffer.cell)}, ptr {buffer.address}, {code.typed(position)}"
     )
@@ -135,6 +145,29 @@ def store(code: Code, buffer: Buffer, shape: Sequence[int], index: Index, value:
     for place in few:
         here = code.binary("icmp eq", own, constant(place))
         _write(code, buffer, code.offset(shared, constant(place)), value, here)
+
+
+def add_to_counter(code: Code, counters: Array, index: Index, term: Value, mask: Value | None) -> None:
+    """A GPU's threads add atomically. A CPU's lanes take turns, which is also quicker than a gather and a scatter."""
+    buffer = counters.buffer
+    assert buffer and buffer.row
+    position = reduce(code.offset, _position(code, counters.shape, index)[:2], buffer.row.start)
+    term = code.select(code.both(mask, buffer.row.exists), term, constant(0, term.dtype))
+    shared = Buffer(buffer.address, buffer.dtype, buffer.size, varying=False)
+
+    def add(position: Value, term: Value) -> None:
+        _write(code, shared, position, code.binary("add", _read(code, shared, position), term), None)
+
+    if code.on_gpu:
+        code.emit(f'atomicrmw add {_address(code, shared, position)}, {code.typed(term)} syncscope("device") monotonic')
+    elif code.lanes == 1:
+        add(position, term)
+    else:
+        lists = [Buffer(code.name("%m"), value.dtype, code.lanes, varying=False) for value in (position, term)]
+        for one, value in zip(lists, (position, term), strict=True):
+            code.stack.append(f"{one.address} = alloca {code.type(value.dtype, True)}")
+            code.lines.append(f"store {code.typed(value, True)}, ptr {one.address}")
+        code.each([code.lanes], lambda lane: add(*(_read(code, one, *lane) for one in lists)))
 
 
 def row_from(code: Code, array: Array, index: Index) -> Array:

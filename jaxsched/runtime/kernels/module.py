@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxsched.runtime.kernels.analysis import reachable, versions
-from jaxsched.runtime.kernels.code import Code
+from jaxsched.runtime.kernels.code import Code, constant
 from jaxsched.runtime.kernels.lowering import lower
-from jaxsched.runtime.kernels.memory import Array, Buffer, Storage, held
+from jaxsched.runtime.kernels.memory import Array, Buffer, Row, Storage, held
 from jaxsched.runtime.kernels.program import Program, Var
 from jaxsched.runtime.kernels.scope import Scope
 from jaxsched.runtime.kernels.transpose import Transpose
@@ -30,12 +30,20 @@ class Module(NamedTuple):
 def _aliases(program: Program, mapped: tuple[bool, ...]) -> dict[int, int]:
     """A small array is better copied, since it can then stay in registers."""
     places = {var: place for place, var in enumerate(program.inputs) if mapped[place] and var.size > 64}
+    places |= {program.inputs[place]: place for place in range(len(mapped) - len(program.counters), len(mapped))}
     origins = [[*versions(out)][-1] for out in program.body.outputs]
     return {places[origin]: number for number, origin in enumerate(origins) if origin in places}
 
 
-def build(program: Program, mapped: tuple[bool, ...], lanes: int, inline: bool = False) -> Module:
-    code, aliases, outputs = Code(lanes), _aliases(program, mapped), program.body.outputs
+def _row(code: Code, rows: int, size: int) -> Row:
+    first, streams = (code.emit(f"trunc i64 {name} to i32") for name in ("%first", "%streams"))
+    stream = code.offset(first, code.lane())
+    start = code.offset(constant(0), code.binary("urem", stream, constant(rows)), size)
+    return Row(start, code.binary("icmp slt", stream, streams) if code.lanes > 1 else None)
+
+
+def build(program: Program, mapped: tuple[bool, ...], lanes: int, on_gpu: bool = False) -> Module:
+    code, aliases, outputs = Code(lanes, on_gpu), _aliases(program, mapped), program.body.outputs
     own = [var for var, is_mapped in zip(program.inputs, mapped, strict=True) if is_mapped]
     scope = Scope(code, Storage(code), reachable(own, program.dependents) if lanes > 1 else set(), {})
 
@@ -43,6 +51,8 @@ def build(program: Program, mapped: tuple[bool, ...], lanes: int, inline: bool =
         return Buffer(f"%p{number}", var.dtype, var.size, per_stream and lanes > 1, writable)
 
     results = [buffer(number, var, True, True) for number, var in enumerate(outputs, len(mapped))]
+    for counters, rows in zip(reversed(results), reversed(program.counters), strict=False):
+        counters.row = _row(code, rows, counters.size)
     inputs = [
         results[aliases[place]] if place in aliases else buffer(place, var, mapped[place], False)
         for place, var in enumerate(program.inputs)
@@ -56,8 +66,8 @@ def build(program: Program, mapped: tuple[bool, ...], lanes: int, inline: bool =
     shared = [source for source, is_mapped in zip(inputs, mapped, strict=True) if not is_mapped]
     per_stream = [source for source, is_mapped in zip(inputs, mapped, strict=True) if is_mapped]
     buffers = list(dict.fromkeys([*shared, *per_stream, *results, *scope.storage.workspace]))
-    parameters = ", ".join(f"ptr noalias {one.address}" for one in buffers)
-    head = f"define internal void @streams({parameters}) {'alwaysinline' if inline else 'noinline'} {{"
+    parameters = ", ".join(["i64 %first", "i64 %streams", *(f"ptr noalias {one.address}" for one in buffers)])
+    head = f"define internal void @streams({parameters}) {'alwaysinline' if on_gpu else 'noinline'} {{"
     pointers = len(inputs) + len(results) + 1
     run, workspace = _run(lanes, pointers, buffers, per_stream, results, scope.storage.workspace)
     constants = [_global(one.address, data) for (data, _), one in scope.storage.constants.items()]
@@ -82,7 +92,9 @@ def _run(
     code, used, addresses = Code(1), 0, {}
     helpers: dict[Transpose, None] = {}
     for one in buffers:
-        if one.varying or one in temporary:
+        if one.row:
+            addresses[one] = one.address
+        elif one.varying or one in temporary:
             addresses[one] = code.emit(f"getelementptr i8, ptr %p{pointers - 1}, i64 {used}").text
             used += -(-one.bytes(lanes) // ALIGNMENT) * ALIGNMENT
         elif one in inputs or one in results:
@@ -92,7 +104,7 @@ def _run(
 
     def transposed(inward: bool, some: list[Buffer]) -> Iterator[str]:
         for one in some:
-            if one.varying:
+            if one.varying and not one.row:
                 helpers[how := Transpose.of(inward, 8 * one.dtype.itemsize, one.size, lanes)] = None
                 places = f"ptr {one.address}, ptr {addresses[one]}"
                 yield f"call void @{how.name}({places}, i64 {one.size}, i64 %first, i64 %streams)"
@@ -102,7 +114,7 @@ def _run(
         f"define internal void @run(i64 %first, i64 %streams, {parameters}) alwaysinline {{",
         *code.lines,
         *transposed(True, inputs),
-        f"call void @streams({', '.join(f'ptr {address}' for address in addresses.values())})",
+        f"call void @streams(i64 %first, i64 %streams, {', '.join(f'ptr {address}' for address in addresses.values())})",
         *transposed(False, results),
         "ret void",
         "}",

@@ -54,3 +54,4 @@ class Program:
     inputs: list[Var]
     body: Block
     dependents: dict[Var, list[Var]]  # for each variable, those that vary between streams if it does
+    counters: tuple[int, ...] = ()  # the rows of each of the last inputs and results, which streams share and add to
