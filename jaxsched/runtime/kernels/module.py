@@ -110,11 +110,12 @@ def _run(
                 yield f"call void @{how.name}({places}, i64 {one.size}, i64 %first, i64 %streams)"
 
     parameters = ", ".join(f"ptr %p{number}" for number in range(pointers))
+    arguments = ", ".join(f"ptr {address}" for address in addresses.values())
     return [
         f"define internal void @run(i64 %first, i64 %streams, {parameters}) alwaysinline {{",
         *code.lines,
         *transposed(True, inputs),
-        f"call void @streams(i64 %first, i64 %streams, {', '.join(f'ptr {address}' for address in addresses.values())})",
+        f"call void @streams(i64 %first, i64 %streams, {arguments})",
         *transposed(False, results),
         "ret void",
         "}",
