@@ -44,7 +44,7 @@ def configure_run(
             raise InputError(f"`reward` takes a function; a built-in one is the hyperparameter reward={own}")
         if "reward" in {**hyperparameters, **grid}:
             raise InputError("a reward of your own replaces the hyperparameter `reward`; pass only one of them")
-    if network is not None and (unused := {"hidden", "from_shipped"} & {*hyperparameters, *grid}):
+    if network is not None and (unused := {"hidden", "layers", "from_shipped"} & {*hyperparameters, *grid}):
         raise InputError(f"the hyperparameter {min(unused)} is about the built-in network, which yours replaces")
     chosen, points = asdict(configure(agent, preset, hyperparameters)), {name: list(x) for name, x in grid.items()}
     return TrainingConfig(agent, chosen, points, seed, seeds, settings[0].fleet.machines, network)
@@ -140,8 +140,8 @@ def train_dispatch(
 
     The agents are `dqn`, `dueling`, `airl`, `ppo`, `scorer`, `balancer`, `queue`, or a `DispatchLearner` of your own.
     The last three by name also take a list of (workload, fleet) pairs. A trace is used whole, so hold its later part
-    back with `Trace.part`. `hyperparameters` change the `preset`, `default` or `paper`. `director` is the policy that
-    AIRL's expert imitates. `estimate_error` is the log deviation of the lengths that the agent is told.
+    back with `Trace.part`. `hyperparameters` change the `preset`: `default`, `paper` or `authors`. `director` is the
+    policy that AIRL's expert imitates. `estimate_error` is the log deviation of the lengths that the agent is told.
 
     `reward(job)` replaces the agent's reward: JAX code from one placed job to a number. `network` replaces its network:
     a Flax module from a table [machines, features] to a score for each machine or, for `dueling`, `airl` and `ppo`, to

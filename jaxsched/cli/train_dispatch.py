@@ -48,7 +48,7 @@ def train_dispatch(
     out: Annotated[Path, option("The run folder.", "DIR")],
     seeds: Annotated[int, option("Train this many seeds, from --seed on.", "N")] = 1,
     seed: Seed = 0,
-    preset: Annotated[str, option("Tuned, or as the AIRL paper prints it.", "default|paper")] = "default",
+    preset: Annotated[str, option("Ours, the AIRL paper's, or its code's.", "default|paper|authors")] = "default",
     epochs: Annotated[int | None, option("Epochs to train. A stopped run resumes from the end of one.", "N")] = None,
     price: Annotated[float | None, option("Scorer, balancer, PPO: what response time costs in success.", "X")] = None,
     set: Annotated[list[str] | None, option("Change a hyperparameter; repeat it.", "NAME=VALUE")] = None,

@@ -19,12 +19,12 @@ from jaxsched.errors import InputError
 from jaxsched.learn import qlearning, replay
 from jaxsched.learn.agent import Agent, Member
 from jaxsched.learn.demonstrations import Demonstrations, demonstrate
-from jaxsched.learn.dqn_settings import PAPER, TRACED, QLearning
+from jaxsched.learn.dqn_settings import AUTHORS, PAPER, TRACED, QLearning
 from jaxsched.learn.episodes import Setting, from_table, job_table, only_setting, training_streams
 from jaxsched.learn.features import ENCODINGS, encode, encoded_size
 from jaxsched.learn.learner import Cohort, Metrics, stack, static, take
 from jaxsched.learn.networks import Chooser, count_weights, first_weights, rate, vector_policy
-from jaxsched.learn.qlearning import Imitation, QNetwork, State, TableQNetwork, Trainable
+from jaxsched.learn.qlearning import AuthorsQNetwork, Imitation, QNetwork, State, TableQNetwork, Trainable
 from jaxsched.learn.simulator import Episode, Simulator, Sums
 from jaxsched.learn.trainer import Trainer
 from jaxsched.runtime import devices, draws
@@ -60,6 +60,12 @@ def epsilon_greedy(values: Array, usable: Array, explores: Array, random_bits: A
     """The usable machine with the highest of the `values` or, if it `explores`, a usable one at random."""
     at_random = (usable.cumsum() <= draws.below(random_bits, usable.sum())).sum()
     return jnp.where(explores, at_random, jnp.where(usable, values, -jnp.inf).argmax()).astype(jnp.int32)
+
+
+def fourth_best(values: Array, usable: Array) -> Array:
+    """The usable machine with the fourth highest of the `values`, or with the lowest if there are fewer."""
+    ranked = jnp.argsort(jnp.where(usable, -values, jnp.inf))
+    return ranked[jnp.clip(usable.sum() - 1, 0, 3)].astype(jnp.int32)
 
 
 class DeepQ(Trainer):
@@ -154,10 +160,19 @@ class DeepQ(Trainer):
         def linear(first: Any, last: Any) -> Array:
             return jnp.float32(optax.linear_schedule(first, last, config.epochs * config.epoch_steps)(number))
 
+        def choose(stream: Array, values: Array, usable: Array) -> Array:
+            (coin, die), greedy = bits("explore", stream), linear(hyper["greedy"], hyper["final_greedy"])
+            explores = draws.uniform(coin) > greedy
+            if config.exploration == "random":
+                return epsilon_greedy(values, usable, explores, die)
+            # The authors' code moves at random in the first epoch alone, and to the fourth best in the first two.
+            explores = (number < config.learning_starts) | (explores & (number < config.epoch_steps))
+            deviates = (draws.uniform(bits("deviate", stream)[0]) > greedy) & (number < 2 * config.epoch_steps)
+            usual = epsilon_greedy(values, usable, explores, die)
+            return jnp.where(deviates & ~explores, fourth_best(values, usable), usual)
+
         def act(stream: Array, before: Waiting, values: Array) -> tuple[Waiting, replay.Transitions, Sums]:
-            coin, die = bits("explore", stream)
-            explores = draws.uniform(coin) > linear(hyper["greedy"], hyper["final_greedy"])
-            machine = epsilon_greedy(values, before.usable, explores, die)
+            machine = choose(stream, values, before.usable)
             episode, gain, ended = self.simulator.step(before.episode, machine, partial(from_table, batch.jobs, stream))
             after = self._waiting(episode)
             next_usable = after.usable if self.masked else None
@@ -173,7 +188,9 @@ class DeepQ(Trainer):
         adversarial = number // config.epoch_steps >= config.adversarial_epoch
         imitation = Imitation(hyper["imitation"], adversarial, share * hyper["adversarial_rate"])
         sample, step_size = replay.sample(state.replay, rows, self.masked), share * hyper["learning_rate"]
-        state, losses = qlearning.learn(self.network, state, sample, step_size, hyper["discount"], imitation)
+        state, losses = qlearning.learn(
+            self.network, state, sample, step_size, hyper["discount"], imitation, config.td_loss
+        )
         target = optax.tree.where(number % config.target_interval == 0, state.agent.weights, state.target)
         return state._replace(target=target), episodes, ended.total(), losses
 
@@ -191,7 +208,7 @@ def _decide(
 def agent(own: nn.Module | None, dueling: bool, imitates: bool) -> Agent:
     def network_for(config: QLearning, machines: int) -> nn.Module:
         if own is None:
-            return QNetwork(machines, config.hidden, dueling)
+            return (AuthorsQNetwork if config.layers == "authors" else QNetwork)(machines, config.hidden, dueling)
         return TableQNetwork(own, config.inputs, machines, dueling)
 
     def weight_shapes(config: QLearning, machines: int) -> Any:
@@ -244,7 +261,8 @@ def agent(own: nn.Module | None, dueling: bool, imitates: bool) -> Agent:
         member_bytes = 4 * state_bytes + 128 * config.epoch_steps * config.streams
         return [cohort._replace(member_bytes=member_bytes, members_per_core=STREAMS_PER_CORE / config.streams)]
 
-    presets = {"default": QLearning(), "paper": PAPER if dueling else replace(PAPER, discount=0.9)}
+    published = {"paper": PAPER, "authors": AUTHORS} if dueling else {"paper": replace(PAPER, discount=0.9)}
+    presets = {"default": QLearning()} | published
     return Agent(
         presets, TRACED, cohorts, weight_shapes, policy, lambda config: len(ENCODINGS[config.inputs]), dueling, imitates
     )

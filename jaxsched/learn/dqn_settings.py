@@ -1,6 +1,6 @@
-"""The hyperparameters of DQN, Dueling-DQN and AIRL, and their two presets."""
+"""The hyperparameters of DQN, Dueling-DQN and AIRL, and their presets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from jaxsched.dispatch.model.checks import check_number
@@ -18,12 +18,15 @@ class QLearning(Table):
     epoch_steps: Annotated[int, between(1, 10**6)] = 8000  # each places a job of every stream, then makes one update
     streams: Annotated[int, between(1, 2**16)] = 1
     hidden: Annotated[int, between(1, 4096)] = 20
+    layers: Literal["shared", "authors"] = "shared"
     batch: Annotated[int, between(1, 2**16)] = 32
     replay: Annotated[int, between(1, 10**7)] = 2000  # steps
     learning_starts: Steps = 500
     target_interval: Annotated[int, between(1, 10**9)] = 200
-    inputs: Literal["bounded", "raw", "balancer"] = "bounded"
+    inputs: Literal["bounded", "raw", "waits", "balancer"] = "bounded"
     reward: Literal["deadline", "smooth", "both"] = "both"
+    td_loss: Literal["squared", "absolute"] = "squared"
+    exploration: Literal["random", "authors"] = "random"
     pretraining_steps: Steps = 3000
     adversarial_epoch: Steps = 3  # epochs before the expert turns adversary
     # These are traced, so a grid over them compiles once.
@@ -56,4 +59,20 @@ PAPER = QLearning(
     final_greedy=0.8,
     imitation=0.01,
     adversarial_rate=0.005,
+)
+# The AIRL of the authors' code. From its fourth epoch on, the steps between updates grow by two with every job, so it
+# makes only three more. Those three are the only ones with an imitation loss.
+AUTHORS = replace(
+    PAPER,
+    epochs=3,
+    layers="authors",
+    replay=800,
+    inputs="waits",
+    reward="smooth",
+    td_loss="absolute",
+    exploration="authors",
+    learning_rate=0.001,
+    greedy=0.9,
+    final_greedy=0.9,
+    imitation=0.0,
 )

@@ -14,6 +14,7 @@ BALANCER_FEATURES = COUNT_FEATURES + TOKEN_FEATURES
 ENCODINGS = {
     "bounded": (True, False, False, True, True),
     "raw": (True, True, False, False),
+    "waits": (True, False),
     "balancer": (True,) * BALANCER_FEATURES,
 }
 
@@ -96,14 +97,17 @@ def balancer_features(seen: Observation) -> list[Array]:
 def encode(encoding: str, seen: Observation, unit: Array) -> Float[Array, " features"]:
     """The job and all machines as a vector. `unit` is a typical job's seconds.
 
-    `raw` is the AIRL paper's state. Under it a queue that runs away makes the inputs explode, so `bounded` keeps every
-    input within -1 and 1. So does `balancer`, which holds only what a real load balancer knows.
+    `raw` is the AIRL paper's state, and `waits` that of its authors' code. Under both a queue that runs away makes the
+    inputs explode, so `bounded` keeps every input within -1 and 1. So does `balancer`, which holds only what a real
+    load balancer knows.
     """
     if encoding == "balancer":
         blocks = balancer_features(seen)
     elif encoding == "raw":
         deadline = jnp.where(seen.deadline < jnp.inf, seen.deadline, 0)
         blocks = [jnp.where(seen.usable, seen.wait, 0), sign(seen.match), seen.length, deadline]
+    elif encoding == "waits":
+        blocks = [jnp.where(seen.usable, seen.wait, 0), as_float(seen.type)]
     else:
         deadline = jnp.maximum(seen.deadline, 0)  # that of a retry may have passed
         blocks = [1 - 2 * unit / (seconds + unit) for seconds in (seen.wait, seen.length, deadline)]

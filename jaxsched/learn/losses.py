@@ -5,14 +5,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar
 
+# What a TD error costs. The first is AIRL's Eq. 13, and the second is in its authors' code.
+TD_LOSSES = {"squared": lambda error: 0.5 * error**2, "absolute": jnp.abs}
 
-def td_loss(
+
+def td_error(
     q: Float[Array, " machines"], machine: Scalar, reward: Scalar, discount: Scalar, next_q: Float[Array, " machines"]
 ) -> Scalar:
-    """Half the squared error of Q-learning, against the target network's `next_q` (AIRL, Eq. 13)."""
+    """The error of Q-learning, against the target network's `next_q`."""
     chex.assert_rank([q, machine, reward, discount, next_q], [1, 0, 0, 0, 1])
     target = jax.lax.stop_gradient(reward + discount * next_q.max())
-    return 0.5 * (target - jnp.where(jnp.arange(len(q)) == machine, q, 0).sum()) ** 2
+    return target - jnp.where(jnp.arange(len(q)) == machine, q, 0).sum()
 
 
 def imitation_loss(q: Float[Array, " machines"], expert_logits: Float[Array, " machines"]) -> Scalar:

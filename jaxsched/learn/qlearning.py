@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxsched.learn import replay
 from jaxsched.learn.features import as_table
 from jaxsched.learn.learner import Metrics
-from jaxsched.learn.losses import cloning_loss, imitation_loss, td_loss
+from jaxsched.learn.losses import TD_LOSSES, cloning_loss, imitation_loss, td_error
 from jaxsched.learn.networks import Dense, first_weights, rate
 from jaxsched.learn.replay import Transitions
 
@@ -35,6 +35,24 @@ class QNetwork(nn.Module):
         hidden = nn.relu(Dense(self.hidden, name="hidden")(inputs))
         outputs = Dense(self.machines + self.dueling, name="output")(hidden)
         return _dueling(outputs[0], outputs[1:]) if self.dueling else outputs
+
+
+class AuthorsQNetwork(QNetwork):
+    """That of the authors' code: the state's value has a hidden layer of its own, and weights start as in PyTorch."""
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, " features"]) -> Float[Array, " machines"]:
+        def layer(name: str, width: int, given: Array) -> Array:
+            def uniform(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+                return jax.random.uniform(key, shape, dtype, minval=-1) * len(given) ** -0.5
+
+            return Dense(width, kernel_init=uniform, bias_init=uniform, name=name)(given)
+
+        def head(name: str, width: int) -> Array:
+            return layer(name, width, nn.relu(layer(f"{name}_hidden", self.hidden, inputs)))
+
+        outputs = head("output", self.machines)
+        return _dueling(head("value", 1)[0], outputs) if self.dueling else outputs
 
 
 class TableQNetwork(nn.Module):
@@ -104,7 +122,13 @@ def clone(network: nn.Module, expert: Trainable, inputs: Array, machines: Array,
 
 
 def learn(
-    network: nn.Module, state: State, batch: Transitions, step_size: Array, discount: Array, imitation: Imitation
+    network: nn.Module,
+    state: State,
+    batch: Transitions,
+    step_size: Array,
+    discount: Array,
+    imitation: Imitation,
+    td_loss: str = "squared",
 ) -> tuple[State, Metrics]:
     """One update. The agent descends TD loss + weight x JS, and an adversarial expert ascends the second term."""
     next_q = values(network, state.target, batch.next_inputs)
@@ -113,7 +137,8 @@ def learn(
 
     def loss(weights: Any, logits: Array | None) -> tuple[Array, Metrics]:
         q = values(network, weights, batch.inputs)
-        td = jax.vmap(td_loss, (0, 0, 0, None, 0))(q, batch.machine, batch.reward, discount, next_q).mean()
+        errors = jax.vmap(td_error, (0, 0, 0, None, 0))(q, batch.machine, batch.reward, discount, next_q)
+        td = TD_LOSSES[td_loss](errors).mean()
         if logits is None:
             return td, {"loss": td}
         divergence = jax.vmap(imitation_loss)(q, logits).mean()

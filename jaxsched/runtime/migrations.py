@@ -18,12 +18,15 @@ from jaxsched.runtime.files import MANIFEST, adopt
 FORMAT = 2
 OLD_DIGEST = "digest_of_format_1"  # marks a trace's record until `adopt_prefix_digests` has seen it
 EVOLVED_WEIGHTS = re.compile(r"(members/)?(weights|optimizer/[mn]u)/(bias|direct|fleet|machine|output)")
+EARLIER_Q_LEARNING = {"layers": "shared", "td_loss": "squared", "exploration": "random"}
 
 Arrays = dict[str, np.ndarray]
 
 
 def upgrade_settings(settings: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
     """Format 1 gained some keys over time, and left them out where they had the value that came before them."""
+    if settings.get("agent") in ("dqn", "dueling", "airl"):  # some folders of format 2 lack these as well
+        settings["hyperparameters"] = EARLIER_Q_LEARNING | settings["hyperparameters"]
     if version > 1:
         return settings
     if kind == "selector":

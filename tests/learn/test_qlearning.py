@@ -23,10 +23,14 @@ from jaxsched.learn.qlearning import Imitation, QNetwork
 LOGITS = st.lists(st.integers(-120, 120), min_size=4, max_size=4).map(lambda values: np.array(values, np.float32))
 
 
-def test_td_loss_and_its_gradient():
-    arguments = jnp.array([1.0, 2.0]), 1, 0.5, 0.9, jnp.array([3.0, -1.0])
-    assert losses.td_loss(*arguments) == pytest.approx(0.5 * (0.5 + 0.9 * 3 - 2) ** 2)
-    np.testing.assert_allclose(jax.grad(losses.td_loss, (0, 4))(*arguments), [[0, -1.2], [0, 0]], rtol=1e-6)
+@pytest.mark.parametrize(("kind", "value", "slope"), [("squared", 0.5 * 1.2**2, -1.2), ("absolute", 1.2, -1)])
+def test_td_loss_and_its_gradient(kind, value, slope):
+    def loss(q, next_q):
+        return losses.TD_LOSSES[kind](losses.td_error(q, 1, 0.5, 0.9, next_q))  # the error is 0.5 + 0.9 x 3 - 2
+
+    found, gradients = jax.value_and_grad(loss, (0, 1))(jnp.array([1.0, 2.0]), jnp.array([3.0, -1.0]))
+    assert found == pytest.approx(value)
+    np.testing.assert_allclose(gradients, [[0, slope], [0, 0]], rtol=1e-6)
 
 
 @given(LOGITS, LOGITS)
