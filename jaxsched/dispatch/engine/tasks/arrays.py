@@ -40,6 +40,7 @@ class TaskArrays(NamedTuple):
     # The rest is for a central queue. Its fleet's arrays have an entry for each pool, and not for each machine.
     params: Any = None  # the policy's
     by_pace: Any = None  # [job types, pools] the pools, fastest first
+    paces_differ: Any = None  # None unless they do, among the pools
     first_machine: Any = None  # [pools]
     widest: Any = None  # that a task can be and still start one day
 
@@ -106,4 +107,5 @@ def pooled(arrays: FleetArrays, fleet: Fleet, params: Any) -> FleetArrays:
         arrays = arrays._replace(pace=arrays.pace[:, first], **totals, **none)
     by_pace = np.argsort(arrays.pace, axis=1, kind="stable").astype(np.int32)
     queue = {"params": params, "by_pace": by_pace, "first_machine": first, "widest": np.int32(_widest(fleet))}
-    return arrays._replace(tasks=arrays.tasks._replace(**queue))
+    paces_differ = np.True_ if np.ptp(arrays.pace, axis=1).any() else None
+    return arrays._replace(tasks=arrays.tasks._replace(**queue, paces_differ=paces_differ))

@@ -105,7 +105,8 @@ def task_engine(
         differ = bool(np.ptp(_paces(source, fleet), axis=1).any())
         in_graphs = bool(graphs and (graphs.has_several_tasks or estimates or isinstance(source, Workload)))
         backfills = policy.backfill and bool(graphs and graphs.widest.max() > 1)
-        scheduler = Scheduler(policy.act, bool(reads & CHANGING), backfills, policy.waits_for_faster and differ, differ)
+        rescores = bool(reads & (CHANGING if in_graphs else CHANGING - {"remaining_work"}))
+        scheduler = Scheduler(policy.act, rescores, backfills, policy.waits_for_faster and differ)
         users = power_of_two(graphs.user.max() + 1) if graphs and graphs.user is not None else 0
         owners, shares = max(users, LEAST_ROWS // 4) if "held" in reads else None, power_of_two(max(fleet.slots, 256))
         engine = Central(capacity, of_tasks if in_graphs else of_jobs, scheduler, shares, owners, in_graphs)

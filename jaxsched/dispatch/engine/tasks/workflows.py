@@ -18,7 +18,7 @@ from jaxsched.dispatch.engine.state import ARRIVAL
 from jaxsched.dispatch.engine.tables import NO, NONE, YES, ZERO, count, get, put, row_if, select, table_of, when
 from jaxsched.dispatch.engine.tasks.arrays import Needs
 from jaxsched.dispatch.engine.tasks.central import Central
-from jaxsched.dispatch.engine.tasks.state import Heap
+from jaxsched.dispatch.engine.tasks.queue import Heap
 from jaxsched.dispatch.policies.policy import Observation
 from jaxsched.dispatch.workloads.generated import LENGTHS
 from jaxsched.dispatch.workloads.graphs import length_bits
