@@ -13,7 +13,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxsched.dispatch.model.schema import Table
@@ -24,11 +23,10 @@ from jaxsched.learn.agent import Agent, Member
 from jaxsched.learn.episodes import Setting
 from jaxsched.learn.evolution import Count, Evolver, StepSize, evolving
 from jaxsched.learn.learner import Cohort
-from jaxsched.learn.queue_simulator import QueueSimulator, minus_response, minus_slowdown
+from jaxsched.learn.queue_simulator import OBJECTIVES, QueueSimulator
 
 HIDDEN, FEATURES = 6, 8
 TINY = 1e-6  # seconds; it keeps the logarithm of a length of 0 finite
-REWARDS = {"response": minus_response, "slowdown": minus_slowdown}
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,16 @@ def first_weights(seed: int) -> dict[str, np.ndarray]:
     return {"hidden": hidden} | {name: np.zeros(size, np.float32) for name, size in sizes.items()}  # type: ignore[call-overload]
 
 
-def score(weights: dict[str, Array], task: Task) -> Array:
-    estimate, path, work = (jnp.log(x + TINY) for x in (task.estimate, task.critical_path, task.remaining_work))
-    width = jnp.log(task.width)
-    ratios = [
-        width - jnp.log(task.slots),
-        path - estimate,
-        work - path,
-        jnp.log(task.wait + task.estimate + TINY) - estimate,
-    ]
+def features_of(task: Task) -> Array:
+    """[FEATURES] Ratios, which do not depend on the unit of time or, much, on the size of the fleet."""
+    estimate, path, work = (x + TINY for x in (task.estimate, task.critical_path, task.remaining_work))
+    ratios = [task.width / task.slots, path / estimate, work / path, 1 + task.wait / estimate, task.waiting + 1]
     shares = [task.held / task.slots, task.free / task.slots, jnp.where(task.width <= task.free, 1.0, 0.0)]
-    features = jnp.stack([*(ratio / 2 for ratio in ratios), *shares, jnp.log(task.waiting + 1) / 2])
+    return jnp.stack([*(jnp.log(ratio) / 2 for ratio in ratios[:4]), *shares, jnp.log(ratios[4]) / 2])
+
+
+def score(weights: dict[str, Array], task: Task) -> Array:
+    features, path, work = features_of(task), jnp.log(task.critical_path + TINY), jnp.log(task.remaining_work + TINY)
     hidden = jax.nn.relu((weights["hidden"] * features[None]).sum(axis=1) + weights["bias"])
     return (hidden * weights["output"]).sum() + (features * weights["direct"]).sum() + weights["scale"] * path - work
 
@@ -75,7 +72,7 @@ def _policy(config: Any, machines: int, weights: Any) -> QueuePolicy:
 
 def _cohort(settings: Sequence[Setting], config: QueueEvolution, seeds: Sequence[int]) -> Cohort:
     policy = _policy(config, 0, None)
-    simulators = tuple(QueueSimulator.of(one, policy, Partial(REWARDS[config.objective])) for one in settings)
+    simulators = tuple(QueueSimulator.of(one, policy, OBJECTIVES[config.objective]) for one in settings)
     return evolving(Evolver(config, policy.act, policy.init, simulators), settings, seeds, first_weights)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine.arrays import fleet_arrays
@@ -20,29 +21,26 @@ from jaxsched.learn.simulator import JobAt, Simulator, Sums
 FIRST_BUFFER = 2**11  # tasks that a stream can hold at first
 
 
-def minus_response(ended: Ended) -> Any:
-    return -ended.outcome.response
-
-
-def minus_slowdown(ended: Ended) -> Any:
+def _minus_slowdown(ended: Ended) -> Any:
     alone = ended.outcome.execution if ended.critical_path is None else ended.critical_path
     return -bounded_slowdown(ended.outcome.response, alone)
+
+
+OBJECTIVES = {"response": Partial(lambda ended: -ended.outcome.response), "slowdown": Partial(_minus_slowdown)}
 
 
 class QueueSimulator(Simulator):
     """Its `reward` is a function of a job that has ended."""
 
     @classmethod
-    def of(cls, setting: Setting, policy: QueuePolicy, reward: Any) -> "QueueSimulator":
+    def of(cls, setting: Setting, policy: QueuePolicy, reward: Any, held: int = FIRST_BUFFER) -> "QueueSimulator":
         source, fleet, error = setting.source, setting.fleet, setting.estimate_error
         if setting.reward:
             raise InputError("a queue policy takes no reward of your own; its `objective` is response or slowdown")
         check_number("estimate_error", error, 0, 3)
         check_tasks(policy, source, fleet)
-        engine = task_engine(
-            policy, source, fleet, RunConfig(estimate_error=error), frozenset(Task._fields), FIRST_BUFFER
-        )
-        return cls(engine, True, with_tasks(fleet_arrays(fleet, source), policy, source, fleet, error), reward)
+        engine = task_engine(policy, source, fleet, RunConfig(estimate_error=error), frozenset(Task._fields), held)
+        return cls(engine, False, with_tasks(fleet_arrays(fleet, source), policy, source, fleet, error), reward)
 
     def _count(self, sums: Sums, ended: Ended) -> Sums:
         outcome, reward = ended.outcome, self.reward(ended) if self.reward else np.float32(0)  # type: ignore[arg-type]

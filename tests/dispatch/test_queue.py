@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import simpy
 
+from eval.peers.easy import easy_starts
 from jaxsched import Client, Fleet, Group, InputError, Outage, QueuePolicy, trace_of_tasks
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine import blocks
@@ -130,6 +131,16 @@ def test_fcfs_agrees_with_a_simpy_container():
     trace = trace_of_tasks(arrival, length, width=width, user=width)
     waits = run("fcfs", trace, Fleet([Group(4, slots=3)])).outcomes.wait[:, 0]
     np.testing.assert_allclose(waits, [starts[number] - arrival[number] for number in range(500)], atol=1e-4)
+
+
+def test_easy_agrees_with_another_loop_when_hundreds_of_jobs_run_and_wait():
+    rng = np.random.default_rng(0)
+    arrival, length = rng.integers(3, size=3000).cumsum() // 3, rng.integers(1, 200, 3000)
+    width, estimate = rng.choice([1, 2, 40], 3000, p=[0.8, 0.17, 0.03]), length + rng.integers(100, size=3000)
+    starts = easy_starts(*(column.tolist() for column in (arrival, length, width, estimate)), 400)
+    trace = trace_of_tasks(arrival, length, width=width, estimate=estimate, user=width)
+    waits = run("easy", trace, Fleet([Group(4, slots=100)])).outcomes.wait[:, 0]
+    assert waits.tolist() == (starts - arrival).tolist() and waits.max() > 500
 
 
 def test_ready_tasks_go_to_a_dispatch_policy():

@@ -97,7 +97,7 @@ def _end(fleet: FleetArrays, state: State, carry: Carry, on_end: OnEnd[Carry]) -
 
 @dataclass(frozen=True)
 class Central:
-    """An `Engine` that never asks: its policy is in the `scheduler`, which runs after the last event of each moment."""
+    """An `Engine` whose policy is in its `scheduler`, which has a round after the last event of each moment."""
 
     capacity: int  # tasks that a stream can hold at once
     fields: JobFields
@@ -179,7 +179,9 @@ class Central:
     def observe(self, *arguments: Any) -> NoReturn:
         raise NotImplementedError("a central queue never asks for a machine")
 
-    place = observe
+    def place(self, fleet: FleetArrays, state: State, row: Array, carry: Carry, on_end: Any) -> tuple[State, Carry]:
+        """Take up the waiting task in this `row`, for a scheduler that asks."""
+        return self.scheduler.take_up(fleet, state._replace(stream=state.stream._replace(asks=NO)), row), carry
 
     def is_over(self, state: State) -> Array:
         return state.stream.exhausted & (state.rows.used == 0)

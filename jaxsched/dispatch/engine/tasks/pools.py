@@ -114,11 +114,11 @@ class Pools(NamedTuple):
         It bisects the range of the expected ends, so that running tasks need not be kept in their order.
         """
 
-        def halve(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def halve(loop: Any) -> Any:
             low, high, spare = loop
             middle = low + ((high - low) >> 1)
 
-            def add(_: Array, shares: tuple[Array, Precise], found: tuple[Array, ...]) -> tuple[Array, ...]:
+            def add(_: Array, shares: tuple[Array, Precise], found: Any) -> Any:
                 (slots, expected_end), (free, before, after) = shares, found
                 end = lax.bitcast_convert_type(expected_end.minus(now), jnp.int32)
                 early, late = (slots > 0) & (end <= middle), (slots > 0) & (end > middle)
@@ -128,7 +128,7 @@ class Pools(NamedTuple):
 
             columns = self.shares.slots, self.shares.expected_end
             free, before, after = over_chunks(columns, self.rows.untouched, add, (self.free, ZERO, INFINITE))
-            return select(free >= width, (low, before, free - width), (after, high, spare))  # type: ignore[no-any-return]
+            return select(free >= width, (low, before, free - width), (after, high, spare))
 
         _, end, spare = repeat(lambda loop: loop[0] < loop[1], halve, (ZERO, INFINITE, ZERO))
         return lax.bitcast_convert_type(end, jnp.float32), spare
