@@ -49,9 +49,9 @@ from .learn.batch_network import train_drl as train_drl
 from .learn.custom import DispatchLearner as DispatchLearner
 from .learn.environments.batch import PureBatchEnv as PureBatchEnv
 from .learn.environments.dispatch import PureDispatchEnv as PureDispatchEnv
-from .learn.environments.queue import PureQueueEnv as PureQueueEnv
 from .learn.environments.gymnasium import DispatchEnv as DispatchEnv
 from .learn.environments.gymnasium import DispatchVectorEnv as DispatchVectorEnv
+from .learn.environments.queue import PureQueueEnv as PureQueueEnv
 from .learn.training import load_run as load_run
 from .selection.auto import load_selector as load_selector
 from .selection.auto import select_algorithms as select_algorithms

@@ -12,6 +12,7 @@ STREAMS = 4
 REQUESTS = js.Workload(rate=20, jobs=200, lengths="exponential")
 PROMPTS = js.Workload(rate=5, jobs=100, deadline=5, input_tokens=500, output_tokens=20, prefixes=3, prefix_tokens=200)
 GRAPHS = js.Workload(rate=2, jobs=50, graphs=js.read_graphs("fork-join:4"))
+WIDE = js.trace_of_tasks([0, 1], [2, 3], width=[2, 3])
 STEP = {"base": 0.01, "prefill_token": 1e-4, "sequence": 1e-5, "kv_token": 2e-7}
 
 SHARED = js.Fleet([js.Group(10, discipline="shared")])
@@ -60,8 +61,8 @@ def _best(problem: str) -> None:
     js.solve_instance(js.Instance.of(problem, sizes if table else sizes[:, 0], **given))
 
 
-def _environment() -> None:
-    environment, key = js.PureDispatchEnv(REQUESTS, SHARED), jax.random.key(0)
+def _environment(kind: Any, *arguments: Any) -> None:
+    environment, key = kind(*arguments), jax.random.key(0)
     jax.jit(environment.step)(key, jax.jit(environment.reset)(key)[1], 0)
 
 
@@ -74,8 +75,10 @@ WORK: dict[str, Callable[[], object]] = {
     "LLM replicas": partial(_compare, "round-robin", PROMPTS, REPLICAS),
     "a central queue": partial(_compare, "critical-path", GRAPHS, UNLIKE),
     "dispatched tasks": partial(_compare, "least-request", GRAPHS, UNLIKE),
-    "backfilling": lambda: _compare("easy", js.trace_of_tasks([0, 1], [2, 3], width=[2, 3]), UNLIKE),
-    "an environment": _environment,
+    "backfilling": partial(_compare, "easy", WIDE, UNLIKE),
+    "backfilling by a changing score": partial(_compare, "fair-share", WIDE, js.Fleet.of(4)),
+    "an environment": partial(_environment, js.PureDispatchEnv, REQUESTS, SHARED),
+    "a queue's environment": partial(_environment, js.PureQueueEnv, WIDE, js.Fleet.of(4)),
     **{
         f"training {name}": partial(js.train_dispatch, name, REQUESTS, hyperparameters=few)
         for name, few in TRAININGS.items()

@@ -101,7 +101,7 @@ def _cases() -> Iterator[Case]:
         log = jaxsched.read_trace(DATA / "traces" / file)
         log, cut = log.scaled(LOAD * slots / log.demand().sum()), int(SEEN * log.jobs)
         size = (log.jobs - cut) // PARTS
-        parts = [log.part(first, first + size) for first in cut + size * np.arange(PARTS)]
+        parts = [log.part(first, first + size) for first in range(cut, cut + size * PARTS, size)]
         yield Case(name, log.part(0, cut), parts, slots, "slowdown", size)
     files = sorted(DATA.glob("workflows/*.json"))
     for halves in itertools.permutations([files[:2], files[2:]]):

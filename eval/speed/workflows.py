@@ -3,26 +3,52 @@
 import os
 import tempfile
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import jax
 import numpy as np
 
 import jaxsched
-from eval.measuring import Rows, command, fastest, run_parts
+from eval.measuring import Rows, command, fastest, run_parts, seconds
 from eval.peers.easy import easy_starts
 from jaxsched.dispatch.config import RunConfig
+from jaxsched.dispatch.engine import blocks
 from jaxsched.dispatch.policies.queue import QUEUED
 from jaxsched.dispatch.simulate import simulate
+from jaxsched.dispatch.workloads.trace import BY_JOB
+
+REPLAYS = 16
 
 
 def run(policy: str, jobs: Any, machines: int, recorded: int = 0) -> Any:
     return simulate([QUEUED[policy]], jobs, jaxsched.Fleet.of(machines), RunConfig(recorded=recorded))[0]
 
 
+def engine_seconds(log: jaxsched.Trace, machines: int) -> float:
+    """In compiled code, for each of many replays in one run. The queue empties between them."""
+    starts = (log.arrival[-1] + log.length.sum()) * np.arange(REPLAYS)
+    columns: Any = {name: np.tile(one, REPLAYS) for name in BY_JOB if (one := getattr(log, name)) is not None}
+    replays, advance = replace(log, arrival=(starts[:, None] + log.arrival).ravel(), **columns), blocks.advance
+    totals: list[float] = []
+
+    def timed(*arguments: Any) -> Any:
+        results: list[Any] = []
+        totals[-1] += seconds(lambda: results.append(jax.block_until_ready(advance(*arguments))))
+        return results[0]
+
+    with mock.patch.object(blocks, "advance", timed):
+        for _ in range(3):
+            totals.append(0)
+            run("easy", replays, machines)
+    return min(totals) / REPLAYS
+
+
 def easy() -> Rows:
-    """One replay of each log once compiled, with its setup, beside a plain loop that is given the jobs as lists."""
+    """EASY once compiled, alone and as a whole call with its setup, beside a plain loop that is given lists."""
     rows: Rows = []
     for file, machines in ("NASA-iPSC-1993-3.1-cln.swf.gz", 128), ("hpc2n.swf", 240):
         for load in 1, 2, 4:
@@ -34,9 +60,10 @@ def easy() -> Rows:
             plain = partial(easy_starts, arrival, length, width, estimates, machines)
             same = np.isclose(run("easy", log, machines, 1).outcomes.wait[:, 0], plain() - log.arrival)
             run("easy", log, machines)
-            times = fastest({"ours": partial(run, "easy", log, machines), "plain": plain}, rounds=3)
+            times = fastest({"plain": plain, "call": partial(run, "easy", log, machines)}, rounds=3)
+            times["engine"] = engine_seconds(log, machines)
             row = {"log": file, "load_scale": load, "jobs": log.jobs, "same_start": same.sum(), **times}
-            rows.append(row | {"times_as_fast": times["plain"] / times["ours"]})
+            rows.append(row | {f"{name}_times_as_fast": times["plain"] / times[name] for name in ("call", "engine")})
     return rows
 
 
@@ -56,7 +83,8 @@ def _wide_jobs(jobs: int, load: float) -> jaxsched.Trace:
     rng = np.random.default_rng(0)
     length, width = rng.exponential(100, jobs), 2 ** rng.integers(7, size=jobs)
     arrival = rng.exponential((length * width).mean() / 128 / load, jobs).cumsum()
-    return jaxsched.trace_of_tasks(arrival, length, width=width, estimate=length * rng.uniform(1, 3, jobs))
+    estimate = length * rng.uniform(1, 3, jobs)
+    return jaxsched.trace_of_tasks(arrival, length, width=width, estimate=estimate, user=rng.integers(50, size=jobs))
 
 
 def growth() -> Rows:
@@ -65,13 +93,16 @@ def growth() -> Rows:
     cases: dict[tuple[str, str], list[Any]] = {
         ("easy", "load 80%"): [_wide_jobs(jobs, 0.8) for jobs in (100_000, 1_000_000)],
         ("least-work", "load 80%, graphs"): [graphs(jobs) for jobs in (5000, 50_000)],
-        ("easy", "all at once"): [_wide_jobs(jobs, np.inf) for jobs in (2000, 20_000)],
+        ("easy", "all at once"): [_wide_jobs(jobs, np.inf) for jobs in (5000, 50_000)],
+        ("fair-share", "all at once"): [_wide_jobs(jobs, np.inf) for jobs in (1000, 10_000)],
         ("fcfs", "all at once"): [_wide_jobs(jobs, np.inf) for jobs in (5000, 50_000)],
     }
     rows: Rows = []
     for (policy, jobs), (few, many) in cases.items():
         times = fastest({"few": partial(run, policy, few, 128), "many": partial(run, policy, many, 128)}, rounds=2)
-        rows.append({"policy": policy, "jobs": jobs, **times, "ratio": times["many"] / times["few"]})
+        rows.append(
+            {"policy": policy, "jobs": jobs, "few_jobs": few.jobs, **times, "ratio": times["many"] / times["few"]}
+        )
     return rows
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,28 @@ from jaxsched.formats.times import PER_SECOND, durations, has_units, in_words
 TASK_ROLES = ("width", "estimate", "user", "job", "task", "parents")
 # In Slurm's accounting. CPUs come before nodes, which several jobs may share.
 SLURM_NAMES = {
-    "width": ("AllocCPUS", "NCPUS", "ReqCPUS", "AllocNodes", "NNodes", "ReqNodes"),
+    "width": ("AllocCPUS", "NCPUS", "ReqCPUS", "AllocTRES", "ReqTRES", "AllocNodes", "NNodes", "ReqNodes"),
     "estimate": ("Timelimit", "TimelimitRaw"),
     "user": ("UID", "Account"),
 }
-TASK_COLUMNS = (*TASK_ROLES, *(name for names in SLURM_NAMES.values() for name in names))
+OTHER_NAMES = {"width": ("processors",), "estimate": ("requested_time",)}  # as in a table made from SWF
+PARENTS_NAMES = ("parent", "depends_on", "dependencies", "deps", "predecessors", "upstream")  # beside a column `task`
+TASK_COLUMNS = (*TASK_ROLES, *chain(*SLURM_NAMES.values(), *OTHER_NAMES.values(), PARENTS_NAMES))
 NO_LIMIT = ["unlimited", "partition_limit", "partition+", "invalid", "infinite", "infinity", "inf", "never"]
 NO_PARENTS = [*MISSING, "[]"]
+
+
+def _names_of(table: Table, role: str) -> tuple[str, ...]:
+    """That a column with this role may have, the likeliest first."""
+    from_slurm = table.roles.get("arrival") == "Submit" or table.roles.get("length") == "Elapsed"
+    others = PARENTS_NAMES if role == "parents" and table.find("task") is not None else OTHER_NAMES.get(role, ())
+    return role, table.roles.get(role, role), *SLURM_NAMES.get(role, ()) * from_slurm, *others
 
 
 def with_arrivals(table: Table, given: Mapping[str, str], timing_roles: Sequence[str]) -> Table:
     """Task graphs that are given no times all arrive at 0."""
     is_timed = any(role in given or role in table.roles or table.find(role) is not None for role in timing_roles)
-    has_parents = "parents" in given or table.find("parents") is not None
+    has_parents = "parents" in given or any(table.find(name) is not None for name in _names_of(table, "parents"))
     times = [name for name in table.names if re.search("(?i)submit|arriv|start|stamp|date", name)]
     if is_timed or times or not has_parents:
         return table
@@ -43,11 +53,9 @@ def task_columns(table: Table, found: Mapping[str, Column], widths: bool, is_bat
     Unless `is_batch`, the rows are requests to a service, where such names mean something else, as `width` does beside
     `height`. A `job` column alone only names the rows.
     """
-    from_slurm = table.roles.get("arrival") == "Submit" or table.roles.get("length") == "Elapsed"
     own = {}
     for role in TASK_ROLES:
-        names = role, table.roles.get(role, role), *SLURM_NAMES.get(role, ()) * from_slurm
-        indices = [index for index in map(table.find, names) if index in table.cells]
+        indices = [index for index in map(table.find, _names_of(table, role)) if index in table.cells]
         if indices and (is_batch or role in ("job", "task", "parents")):
             own[role] = table.column(indices[0])
     if table.find("height") is not None:
@@ -105,6 +113,8 @@ def task_rows(found: Mapping[str, Column], arrival: np.ndarray, length: np.ndarr
     """None if the columns say nothing that a plain trace does not."""
     rows = TaskRows(arrival, length)
     if column := found.get("width"):
+        if column.name.upper().endswith("TRES"):  # Slurm's list of resources, such as billing=8,cpu=8,mem=4G
+            column = replace(column, values=column.text().str.extract(r"(?:^|,)cpu=(\d+)(?:,|$)")[0].fillna(""))
         width = column.numbers()
         width = np.where(~(width > 0) & (length == 0), 1, width)  # as of a job that was cancelled before it started
         rows = replace(rows, width=width) if (width != 1).any() else rows

@@ -44,6 +44,7 @@ def test_swf_fills_widths_and_estimates(read):
     [
         ("NNodes|Timelimit", ["2|01:00:00", "1|UNLIMITED"], [2, 1], [3600, 120]),
         ("NNodes|AllocCPUS|TimelimitRaw", ["2|64|60", "1|4|Partition_Limit"], [64, 4], [3600, 120]),
+        ("AllocTRES|Timelimit", ["billing=9,cpu=8,mem=4G,node=1|30:00", "cpu=2|1-00:00:00"], [8, 2], [1800, 86400]),
     ],
 )
 def test_sacct_fills_widths_and_estimates(read, columns, cells, widths, estimates):
@@ -60,6 +61,8 @@ def test_a_job_is_as_long_as_its_critical_path(read, parents):
 
 def test_other_ways_to_write_a_graph(read):
     assert read("task,length,parents\nload data,2,\nfit,3,load data\n").length.tolist() == [5]
+    assert read("task,length,depends_on\na,2,\nb,3,a\n").length.tolist() == [5]
+    assert read("arrival,length,processors\n0,2,4\n").work.tolist() == [8]
     assert read(f"{GRAPH}0,1,1,1,\n0,2,1,2,1.0\n").length.tolist() == [3]
     assert read(f"{GRAPH}0,1,1,a,\n7,2,1,b,a\n").length.tolist() == [9]
     assert read("arrival,length,run\n0,1,7\n0,2,7\n", columns={"job": "run"}).length.tolist() == [2]
@@ -90,6 +93,15 @@ def test_such_names_in_other_senses_are_left_alone(read, text):
 def test_a_broken_graph_is_refused_with_its_row(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("arrival", "parents", "message"),
+    [(np.nan, [0], "task 1: its arrival"), (0, [0.5], "positions"), (0, [2], "no task")],
+)
+def test_broken_lists_are_refused(arrival, parents, message):
+    with pytest.raises(InputError, match=message):
+        trace_of_tasks([0, arrival], [1, 1], parents=[[], parents])
 
 
 def test_wfformat_in_both_layouts_and_as_a_stream(read, tmp_path):

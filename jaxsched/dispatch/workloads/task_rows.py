@@ -65,6 +65,8 @@ class TaskRows:
             raise fault("width", bad, "is not a whole number of slots, from 1 up")
         if (bad := ~((self.length >= 0) & (self.length <= MAX_SECONDS))).any():
             raise fault("length", bad, f"is not from 0 to {MAX_SECONDS:g} s")
+        if (bad := ~np.isfinite(self.arrival)).any():
+            raise fault("arrival", bad, "is not a number of seconds")
         order = np.lexsort([_depths(parent, child, tasks, fault), job] if (parent >= child).any() else [job])
         place, sizes = np.argsort(order), np.bincount(job)
         first, is_root = starts_of(sizes)[:-1], np.bincount(child, minlength=tasks) == 0
@@ -122,7 +124,10 @@ def trace_of_tasks(
     if parents is not None:
         jobs = np.zeros(len(arrival), int) if jobs is None else jobs
         child = np.repeat(np.arange(len(jobs)), [len(own) for own in parents])
-        edges = parent, _ = np.array([one for own in parents for one in own], int), child
+        parent = np.array([one for own in parents for one in own] or child)
+        if parent.dtype.kind not in "iu":
+            raise InputError("parents are positions in these lists, from 0; read_trace reads tables that name them")
+        edges = parent, child
         if (bad := (parent < 0) | (parent >= len(jobs)) | (jobs[parent % len(jobs)] != jobs[child])).any():
             raise InputError(f"task {child[bad][0]}: its parent {parent[bad][0]} is no task of its job")
     numbers: Any = (None if column is None else np.asarray(column, float) for column in (arrival, *columns[:3]))

@@ -92,7 +92,7 @@ class PureQueueEnv(PureEnv):
         self.num_actions, self.obs_shape = window, (window * (FEATURES + 2),)
         policy, tasks = QueuePolicy(in_order, name="the environment", backfill=backfill), self.jobs * largest
         given = QueueSimulator.of(Setting(source, fleet), policy, OBJECTIVES[objective], tasks)
-        central = given.engine.runs_tasks if isinstance(given.engine, Workflows) else given.engine
+        central: Any = given.engine.runs_tasks if isinstance(given.engine, Workflows) else given.engine
         engine = replace(central, scheduler=Asking(*astuple(replace(central.scheduler, rescores=False))))
         self._simulator = given.replace(
             engine=replace(given.engine, runs_tasks=engine) if central.in_graphs else engine

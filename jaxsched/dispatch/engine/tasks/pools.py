@@ -130,7 +130,8 @@ class Pools(NamedTuple):
             free, before, after = over_chunks(columns, self.rows.untouched, add, (self.free, ZERO, INFINITE))
             return select(free >= width, (low, before, free - width), (after, high, spare))
 
-        _, end, spare = repeat(lambda loop: loop[0] < loop[1], halve, (ZERO, INFINITE, ZERO))
+        start: Any = ZERO, INFINITE, ZERO
+        _, end, spare = repeat(lambda loop: loop[0] < loop[1], halve, start)
         return lax.bitcast_convert_type(end, jnp.float32), spare
 
     def _downtime(self, now: Precise) -> Precise:
