@@ -1,5 +1,6 @@
 """Every way in which the examples are made smaller than the manual writes them, so that all run in minutes."""
 
+import gc
 import re
 from unittest import mock
 
@@ -29,7 +30,8 @@ def smaller(text, patches):
     """A command or Python block, made smaller. What must be patched for that is entered into `patches`."""
     patches.enter_context(mock.patch.object(setting, "default_policies", one_default_policy))
     if re.search(r"train selector|label_pool|--algorithm all", text):
-        patches.enter_context(mock.patch.dict(ALGORITHMS, {name: ALGORITHMS[name] for name in SMALL_POOL}, clear=True))
+        (pool,) = gc.get_referents(ALGORITHMS)  # the dict behind that read-only view
+        patches.enter_context(mock.patch.dict(pool, {name: ALGORITHMS[name] for name in SMALL_POOL}, clear=True))
     for pattern, replacement in REPLACEMENTS.items():
         text = re.sub(pattern, replacement, text)
     return text
