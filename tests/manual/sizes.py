@@ -7,17 +7,20 @@ from unittest import mock
 from jaxsched.api import setting
 from jaxsched.api.policies import default_policies
 from jaxsched.batch.registry import ALGORITHMS
+from jaxsched.dispatch.policies import registry
 
 # Patterns in a command or a Python block, and their replacements. Of two values for a flag, the later one counts.
 REPLACEMENTS = {
     r"^jaxsched train dispatch .*": r"\g<0> --epochs 1 --streams 2",
+    r"^jaxsched train dispatch --.*": r"\g<0> --jobs 200",
     r"^jaxsched train selector .*": r"\g<0> --epochs 1 --seeds 1 --partitions 2 --subsystems 10",
     r"^jaxsched train selector (?!.*--(aslib|features)).*": r"\g<0> --instances 110",
-    r"^jaxsched (size|sweep) (?!\S+\.).*": r"\g<0> --jobs 1000 --streams 2",
+    r"^jaxsched (size|sweep) (?!\S+\.).*": r"\g<0> --jobs 200 --streams 1",
     r"--seeds \d+": "--seeds 1",
     r"label_pool\([\d_]+": "label_pool(110",
     r"(train_selector\(.*)seeds=\d+": r"\1seeds=1, epochs=1",
 }
+RIVALS = {name: registry.FIXED[name] for name in ("round-robin", "earliest-finish")}  # of a policy that was trained
 SMALL_POOL = ("random", "greedy")
 
 
@@ -29,6 +32,7 @@ def one_default_policy(*arguments):
 def smaller(text, patches):
     """A command or Python block, made smaller. What must be patched for that is entered into `patches`."""
     patches.enter_context(mock.patch.object(setting, "default_policies", one_default_policy))
+    patches.enter_context(mock.patch.object(registry, "FIXED", RIVALS))
     if re.search(r"train selector|label_pool|--algorithm all", text):
         (pool,) = gc.get_referents(ALGORITHMS)  # the dict behind that read-only view
         patches.enter_context(mock.patch.dict(pool, {name: ALGORITHMS[name] for name in SMALL_POOL}, clear=True))
