@@ -25,7 +25,7 @@ WIDTHS = (16, 64, 256, 1024, 4096, MAX_MACHINES)
 def named_policies(
     policies: PolicyLike | Sequence[PolicyLike] | None, fleet: Fleet, graphs: Graphs | None = None
 ) -> dict[str, list[Policy]]:
-    """Each policy's seeds under a name of its own. None stands for those that suit the fleet and the jobs."""
+    """Each policy's seeds, under a unique name. With None for `policies`, the defaults for the fleet and the jobs."""
     policies = default_policies(fleet, graphs) if policies is None else policies
     given = policies if isinstance(policies, list | tuple) else [policies]
     named: dict[str, list[Policy]] = {}

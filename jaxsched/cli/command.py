@@ -1,4 +1,4 @@
-"""What every command does with its flags: it warns of one given twice, and protects the files that they name."""
+"""Every command warns of a flag that is given twice, and protects the input files that its flags name."""
 
 import os
 from collections.abc import Iterator, Mapping

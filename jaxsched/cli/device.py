@@ -35,7 +35,7 @@ def _set_up_jax() -> None:
 
 
 def _is_whole(entry: Path) -> bool:
-    """JAX's warning names a function, and the entries for its other shapes or programs must stay."""
+    """Whether a cache entry is intact. JAX's warning names only a function, which may have several entries."""
     try:
         return bool(zlib.decompress(entry.read_bytes()))
     except (zlib.error, FileNotFoundError):

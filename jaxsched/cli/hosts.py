@@ -61,7 +61,7 @@ class HostFlags:
 
 
 def _require_free(address: str) -> None:
-    """JAX crashes on an address that it cannot listen on."""
+    """Refuse early, since JAX crashes on an address that it cannot listen on."""
     host, _, port = address.rpartition(":")
     try:
         family, *_, found = socket.getaddrinfo(host.strip("[]"), port)[0]

@@ -39,7 +39,7 @@ def solve_node_mix(
     from jaxsched.api.node_mix import solve_cluster
     from jaxsched.formats.clusters import read_cluster
 
-    note((named := read_cluster(files)).account)
+    note((named := read_cluster(files)).description)
     with output_folder(out, overwrite, ["summary", "nodes", "assignment"], "nodes.png", "report.html"):
         result = solve_cluster(files, named, time_limit, seed)
         if as_json:

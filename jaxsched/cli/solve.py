@@ -104,12 +104,12 @@ def solve(
     with keeping_warnings() as notes:
         for path in files:
             found = read_named_instances(path, problem, nodes, capacity, column, options)
-            accounts = [describe_instances(found)]
+            descriptions = [describe_instances(found)]
             if names:
                 found = [with_names(named, names, nodes) for named in found]
-                accounts += [named.account for named in found]
-            note(account := " ".join(accounts))
-            notes.append(account)
+                descriptions += [named.description for named in found]
+            note(description := " ".join(descriptions))
+            notes.append(description)
             instances += found
     prices = None
     if weights or algorithm == "auto":

@@ -19,7 +19,7 @@ import pyarrow.parquet
 from jaxsched.errors import InputError, needs_extra
 from jaxsched.formats.delimited import read_delimited
 from jaxsched.formats.opening import MAX_FILE, warn
-from jaxsched.formats.tables import Request, Table, listed, name_key
+from jaxsched.formats.tables import ReadRequest, Table, listed, name_key
 
 DOTTED = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*")  # two or, in much of the world, two thousand
 
@@ -37,7 +37,7 @@ def _cells(values: pa.Array) -> pd.Series:
     return pd.Series(pd.arrays.ArrowExtensionArray(values))
 
 
-def read_parquet(request: Request) -> Iterator[Table]:
+def read_parquet(request: ReadRequest) -> Iterator[Table]:
     path, first = request.path, 1
     with pa.input_stream(path) as stream:
         try:
@@ -68,7 +68,7 @@ class _Sheet(NamedTuple):
     has_dotted_text: bool  # whether a cell such as 2.000 is stored as text, which does not tell its decimal mark
 
 
-def _read_sheet(request: Request, sheet: Any) -> _Sheet:
+def _read_sheet(request: ReadRequest, sheet: Any) -> _Sheet:
     sheet.reset_dimensions()  # Some programs record a wrong extent.
     rows, width, size, dotted = [], 0, 0, False
     for row in sheet.iter_rows(values_only=True):
@@ -85,7 +85,7 @@ def _read_sheet(request: Request, sheet: Any) -> _Sheet:
     return _Sheet(text.getvalue() if width else "", dotted)
 
 
-def read_workbook(request: Request) -> Iterator[Table]:
+def read_workbook(request: ReadRequest) -> Iterator[Table]:
     """The visible sheet with the most expected column names. A formula gives its saved value."""
     with needs_extra("excel"):
         import openpyxl

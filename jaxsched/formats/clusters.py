@@ -40,7 +40,7 @@ class NamedCluster:
     nodes_today: Counter[str]  # by type
     cost_today: Fraction | None
     whole: bool  # whether --where left every pod in, so that the mix can replace today's nodes
-    account: str  # sentences on what was read
+    description: str  # sentences on what was read
     notes: list[str]  # what a reader of the answer should know
 
 
@@ -69,7 +69,7 @@ def _check_units(source: object, types: Sequence[NodeType], pods: Sequence[Pods]
 
 
 def _cost_today(nodes: Sequence[Labels], types: Sequence[NodeType], notes: list[str]) -> Fraction | None:
-    """Of the rows for a node's type, those whose labels agree best with the node's give its price: their lowest."""
+    """The cost of today's nodes. Each gets the lowest price among its type's rows that best fit its labels."""
     rows: dict[str | None, list[NodeType]] = {}
     for kind in types:
         rows.setdefault(kind.labels[INSTANCE_TYPE], []).append(kind)
@@ -84,9 +84,9 @@ def _cost_today(nodes: Sequence[Labels], types: Sequence[NodeType], notes: list[
 
 
 def _daemon_as_today(daemon: Pods, found: Inventory, keys: set[str]) -> Pods:
-    """A DaemonSet that most of today's nodes run would run on new ones, though the table lacks the labels it selects.
+    """If most of today's nodes run a DaemonSet, drop its conditions on labels other than the table's `keys`.
 
-    Clouds put such labels on all their nodes. `keys` are those of the table's labels.
+    Clouds put such labels on all their nodes, so it would run on new nodes too.
     """
     selected = sum(selects_node(daemon, node) for node in found.nodes)
     if daemon.full_name not in found.widespread and 2 * selected <= len(found.nodes):
@@ -103,7 +103,7 @@ def _cautions(cluster: Cluster) -> Iterator[str]:
         yield f"No type has the labels that these DaemonSets select, so they take no share: {listed(idle)}."
 
 
-def _account(found: Inventory, name: str) -> str:
+def _describe(found: Inventory, name: str) -> str:
     totals = defaultdict[str, Fraction](Fraction)
     for each in found.pods:
         for resource, amount in each.requests.items():
@@ -126,28 +126,30 @@ def read_cluster(files: ClusterFiles) -> NamedCluster:
     tables = [path for path in files.pods if path not in objects]
     if not tables and (files.columns or replace(files.table, where=()) != TableOptions()):
         raise InputError("--column, --format, --pattern and --no-header are for tables, not Kubernetes' objects")
-    found, accounts = read_inventory(objects, () if tables else files.table.where), []
+    found, descriptions = read_inventory(objects, () if tables else files.table.where), []
     for path in tables:
         if table is None:
             raise InputError(f"{path} is a table; with --capacity, pass it alone, with --problem vector-packing")
-        pods, account = read_pod_table(path, table, files.columns, files.table)
+        pods, description = read_pod_table(path, table, files.columns, files.table)
         found.pods += pods
-        accounts.append(account)
+        descriptions.append(description)
     name = listed(path.name or str(path) for path in files.pods)
     if not 0 < (count := sum(each.count for each in found.pods)) <= MAX_PODS:
         mend = (
             f"The limit is {MAX_PODS:,} pods; use a part" if count else "Pass the output of kubectl get pods -A -o json"
         )
-        raise InputError(f"{_account(found, name)} {mend}")
+        raise InputError(f"{_describe(found, name)} {mend}")
 
     everyone, notes = [*found.pods, *found.daemons], found.notes
     resources = sorted({resource for each in everyone for resource in each.requests})
-    types, account = (
+    types, description = (
         table.types(resources) if table else ([single_type(files.capacity, resources, files.max_nodes)], "")
     )
-    accounts = [_account(found, name), *accounts]
+    descriptions = [_describe(found, name), *descriptions]
     if table:
-        accounts.append(f"Read {counted(len(types), 'node type')} from {table.table.path.name}. {account}".strip())
+        descriptions.append(
+            f"Read {counted(len(types), 'node type')} from {table.table.path.name}. {description}".strip()
+        )
     _check_units(files.node_types or "--capacity", types, everyone)
     if DISK in resources and not any(DISK in kind.allocatable for kind in types):
         notes.append(f"Requests for {DISK} are ignored, since the nodes' disks are not given.")
@@ -174,4 +176,6 @@ def read_cluster(files: ClusterFiles) -> NamedCluster:
     by_type = Counter(node.get(INSTANCE_TYPE, "unknown") for node in found.nodes)
     notes = [printable(note) for note in (*notes, *_cautions(cluster))]
     whole = not (found.left_out["object", "by --where"] or tables and files.table.where)
-    return NamedCluster(name, cluster, table is not None, by_type, today, whole, printable(" ".join(accounts)), notes)
+    return NamedCluster(
+        name, cluster, table is not None, by_type, today, whole, printable(" ".join(descriptions)), notes
+    )

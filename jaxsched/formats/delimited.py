@@ -15,7 +15,7 @@ import pyarrow.csv
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import MISSING, text_cells
 from jaxsched.formats.opening import BLOCK, MAX_LINE
-from jaxsched.formats.tables import BLANK, Request, Table, name_key
+from jaxsched.formats.tables import BLANK, ReadRequest, Table, name_key
 
 HEAD_LINES = 100
 MAX_COLUMNS = 110_000
@@ -29,6 +29,17 @@ class Dialect(NamedTuple):
     below: list[str]  # the row after it
     lines: int  # up to and including the header, whose cells may span several
     usual_width: int
+
+
+class Fit(NamedTuple):
+    """How well a separator suits a file's first lines. Earlier fields outweigh later ones."""
+
+    known_names_if_split: int
+    has_plain_header: bool  # of several names, as wide as most rows
+    known_names: int
+    splits_header: bool
+    rows_like_header: int  # as wide as it, less the rows above it
+    is_default: bool  # a comma, where the header has no separator
 
 
 def _filled(row: list[str]) -> int:
@@ -56,7 +67,7 @@ def _known_names(row: list[str], known: frozenset[str], width: int) -> int:
     return 0 if hits and _has_values(cell for cell, key in keys.items() if key not in known) else len(hits)
 
 
-def _dialect(lines: list[str], separator: str, known: frozenset[str]) -> tuple[tuple[int, ...], Dialect]:
+def _dialect(lines: list[str], separator: str, known: frozenset[str]) -> tuple[Fit, Dialect]:
     """How well `separator` fits the first lines, and the dialect that it gives them.
 
     The header is the row with the most `known` names, or else the first row that fills about as many cells as any.
@@ -75,11 +86,11 @@ def _dialect(lines: list[str], separator: str, known: frozenset[str]) -> tuple[t
     # A lone column whose numbers have decimal commas also splits evenly, but its header does not.
     split = len(header) > 1
     named = split and not _has_values(header) and len(header) == width
-    fit = (max(hits) * split, named, max(hits), split, widths[len(header)] - at, separator == "," and not split)
+    fit = Fit(max(hits) * split, named, max(hits), split, widths[len(header)] - at, separator == "," and not split)
     return fit, Dialect(separator, list(rows[:at]), header, rows[min(at + 1, len(rows) - 1)], ends[at], width)
 
 
-def _whole_rows(request: Request, blocks: Iterable[str], separator: str, width: int) -> Iterator[tuple[str, int]]:
+def _whole_rows(request: ReadRequest, blocks: Iterable[str], separator: str, width: int) -> Iterator[tuple[str, int]]:
     """Blocks of well-formed rows, each with its number of comments, which become blank lines.
 
     A comment starts with "# " or "##", or starts with "#" and has no separator. A quote that opens a cell and is
@@ -125,7 +136,7 @@ def _whole_rows(request: Request, blocks: Iterable[str], separator: str, width: 
 
 
 def _parse(
-    request: Request, text: bytes, dialect: Dialect, wanted: Iterable[int], first: int
+    request: ReadRequest, text: bytes, dialect: Dialect, wanted: Iterable[int], first: int
 ) -> tuple[list[pa.ChunkedArray], np.ndarray, int]:
     """The wanted columns of a block whose first row has the number `first`, their rows' numbers, and the next one."""
     labels = [str(i) for i in range(len(dialect.header))]
@@ -186,7 +197,7 @@ def _all_among(columns: Iterable[pa.ChunkedArray], spellings: Iterable[list[str]
     return found
 
 
-def _head(request: Request, block: str, separators: str) -> Dialect:
+def _head(request: ReadRequest, block: str, separators: str) -> Dialect:
     lines = [line + "\n" for line in block.split("\n", HEAD_LINES)[:-1]]
     if not "".join(lines).strip(SEPARATORS + " \n"):
         raise InputError(f"{request.path} is empty")
@@ -204,7 +215,7 @@ def _head(request: Request, block: str, separators: str) -> Dialect:
     return dialect
 
 
-def read_delimited(request: Request, separators: str = SEPARATORS) -> Iterator[Table]:
+def read_delimited(request: ReadRequest, separators: str = SEPARATORS) -> Iterator[Table]:
     block = next(request.blocks, "")
     dialect = _head(request, block, separators)
     header_row = len(dialect.above) + 1 if request.options.header else 0

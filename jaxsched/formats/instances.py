@@ -26,7 +26,7 @@ class NamedInstance:
     node_names: list[str] | None  # of a table's columns
     written: np.ndarray | None  # the sizes as text, where a float may not hold all their digits
     file: str = ""
-    account: str = ""  # sentences on which columns were read, and which rows skipped
+    description: str = ""  # sentences on which columns were read, and which rows skipped
     resources: Sequence[Resource] = ()  # in vector packing
 
 
@@ -52,7 +52,9 @@ def _completed(
         raise InputError(f"{path}: {error}") from error
     _warn_of_oversized(path, parsed, instance, resources or [Resource("", limit or np.inf)])
     name, tasks = parsed.name or path.name, parsed.task_names or [str(task) for task in range(len(parsed.sizes))]
-    return NamedInstance(name, instance, tasks, parsed.node_names, parsed.written, path.name, parsed.account, resources)
+    return NamedInstance(
+        name, instance, tasks, parsed.node_names, parsed.written, path.name, parsed.description, resources
+    )
 
 
 def _one_capacity(problem: str, capacity: Capacity) -> float | None:
@@ -117,7 +119,7 @@ def describe_instances(found: Sequence[NamedInstance]) -> str:
         for each, mean in zip(resources, means, strict=True)
     )
     return printable(
-        f"Read {what} from {found[0].file}, with a mean size of {', '.join(sizes)}. {found[0].account}".strip()
+        f"Read {what} from {found[0].file}, with a mean size of {', '.join(sizes)}. {found[0].description}".strip()
     )
 
 

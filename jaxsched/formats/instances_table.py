@@ -53,7 +53,7 @@ class Parsed:
     capacity: float | None = None
     task_names: list[str] = field(default_factory=list)
     node_names: list[str] | None = None
-    account: str = ""  # sentences on which columns were read, and which rows skipped
+    description: str = ""  # sentences on which columns were read, and which rows skipped
 
     def repeated(self, counts: Column) -> "Parsed":
         """Each task as many times as `counts` says."""
@@ -201,7 +201,7 @@ def _without_totals(table: Table, label: int, chosen: list[int], counts: list[in
     return table.without(_totals(table.path, table.column(label).text(), summed), "for a total")
 
 
-def _account(table: Table, roles: dict[str, list[int]], unused: list[int]) -> str:
+def _describe(table: Table, roles: dict[str, list[int]], unused: list[int]) -> str:
     """Sentences that name the columns read for each role, the unused columns and the skipped rows."""
 
     def names(columns: list[int]) -> str:
@@ -238,7 +238,7 @@ def _without_subtotals(table: Table, label: int) -> Table:
 def _choose_columns(
     table: Table, given: dict[str, list[str]], per_node: bool, packing: bool
 ) -> tuple[list[int], list[int], list[int]]:
-    """The size columns, the label columns with the most telling first, and the count column if there is one."""
+    """Three lists of indices: the size columns, the name columns with the best first, and at most one count column."""
     chosen, named, counts = ([table.index(name) for name in given[role] if name] for role in ("size", "name", "count"))
     # Of several label columns, one with words says more than one with numbers.
     found = _name_columns(table, chosen + named + counts, NAME_COLUMNS + POD_COLUMNS * (per_node and packing))
@@ -314,7 +314,7 @@ def read_task_table(
         None if written is None else written.reshape(shape)[kept].T,
         task_names=table.column(labels[0]).text().tolist() if labels else [],
         node_names=[table.column(i).name for i in chosen] if per_node else None,
-        account=_account(table, roles, unused),
+        description=_describe(table, roles, unused),
     )
     _check_no_total(parsed, path)
     return parsed.repeated(table.column(counts[0])) if counts else parsed

@@ -104,7 +104,9 @@ def _identical(words: Words) -> Parsed:
         nodes, tasks = words.count(0, "machines"), words.count(1, "tasks")
         parsed = words.sizes(1, 2, len(words), tasks, nodes)
     parsed.nodes = nodes
-    parsed.account = f"Its first numbers are read as a header: {counted(nodes, 'machine')}, {counted(tasks, 'task')}."
+    parsed.description = (
+        f"Its first numbers are read as a header: {counted(nodes, 'machine')}, {counted(tasks, 'task')}."
+    )
     return parsed
 
 
@@ -120,7 +122,7 @@ def _bins(words: Words) -> list[Parsed]:
         tasks, capacity = words.count(0, "items"), words.capacity(1)
         if len(words) == 2 + 2 * tasks and (words.widths[-tasks:] == 2).all():
             parsed = words.sizes(0, 2, len(words), tasks, step=2).repeated(words.column("count", slice(3, None, 2)))
-            parsed.account = "Each row is read as a size and a count."
+            parsed.description = "Each row is read as a size and a count."
         else:
             parsed = words.sizes(0, 2, len(words), tasks)
         parsed.capacity = capacity

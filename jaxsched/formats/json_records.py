@@ -15,7 +15,7 @@ from jaxsched.formats.cells import text_cells
 from jaxsched.formats.llm_benchmarks import is_benchmark, with_requests
 from jaxsched.formats.opening import MAX_LINE, ending, numbered
 from jaxsched.formats.spans import is_spans, spans_in
-from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, name_key
+from jaxsched.formats.tables import NOT_IN_FORMAT, ReadRequest, Table, name_key
 from jaxsched.formats.wfformat import is_workflow, workflow_rows
 
 MAX_KEYS = 5_000
@@ -43,7 +43,7 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _documents(request: Request, text: str) -> list[Any]:
+def _documents(request: ReadRequest, text: str) -> list[Any]:
     """The JSON values in `text`. There may be several in a row, as jq writes them."""
     if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) > MAX_VALUES:
         raise InputError(f"{request.path} has over {MAX_VALUES:,} values in one piece of JSON; put a row on each line")
@@ -56,7 +56,7 @@ def _documents(request: Request, text: str) -> list[Any]:
     return documents
 
 
-def _on_line(request: Request, line: str) -> dict[str, Any] | None:
+def _on_line(request: ReadRequest, line: str) -> dict[str, Any] | None:
     """The object that fills a line, if one does."""
     with suppress(json.JSONDecodeError):
         if len(found := _documents(request, line)) == 1 and isinstance(found[0], dict):
@@ -68,7 +68,7 @@ def _by_number(row: Any) -> dict[str, Any]:
     return {str(number): value for number, value in enumerate(row if isinstance(row, list) else [row], 1)}
 
 
-def _records_in(request: Request, document: list[Any] | dict[str, Any]) -> list[Any]:
+def _records_in(request: ReadRequest, document: list[Any] | dict[str, Any]) -> list[Any]:
     """The rows of a list, or of an object that holds one list of rows, a list for each column, or named values."""
     if isinstance(document, list):
         return [row if isinstance(row, dict) else _by_number(row) for row in document]
@@ -90,7 +90,7 @@ def _records_in(request: Request, document: list[Any] | dict[str, Any]) -> list[
     return flat[lists[0]] if lists else [{"name": name, "value": value} for name, value in document.items()]
 
 
-def _records(request: Request) -> Iterable[tuple[int, Any]]:
+def _records(request: ReadRequest) -> Iterable[tuple[int, Any]]:
     """Each record with its line or, in a document, its place."""
     head = "".join(islice(request.blocks, 2))
     blocks = chain([head], request.blocks)
@@ -114,7 +114,7 @@ def _records(request: Request) -> Iterable[tuple[int, Any]]:
     return enumerate([joined] if is_spans(joined) or is_benchmark(joined) else _records_in(request, joined), 1)
 
 
-def _with_spans_apart(request: Request, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+def _with_spans_apart(request: ReadRequest, records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
     """Spans are numbered by their place, since one line holds many."""
     places = count(1)
     for number, record in records:
@@ -124,7 +124,7 @@ def _with_spans_apart(request: Request, records: Iterable[tuple[int, Any]]) -> I
             raise InputError(f"{request.path}, row {number}: a span is not whole ({error!r})") from error
 
 
-def read_json(request: Request) -> Iterator[Table]:
+def read_json(request: ReadRequest) -> Iterator[Table]:
     """A nested key is named `outer.inner`."""
     records = with_requests(request.path, _with_spans_apart(request, _records(request)))
     seen: dict[str, None] = {}

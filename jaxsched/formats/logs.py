@@ -15,7 +15,7 @@ from jaxsched.errors import InputError
 from jaxsched.formats.cells import matches, text_cells
 from jaxsched.formats.delimited import read_delimited
 from jaxsched.formats.opening import numbered
-from jaxsched.formats.tables import NOT_IN_FORMAT, Request, Table, name_key
+from jaxsched.formats.tables import NOT_IN_FORMAT, ReadRequest, Table, name_key
 
 SWF_FIELDS = [
     "job", "arrival", "wait", "length", "processors", "cpu_time", "memory", "requested_processors", "requested_time",
@@ -27,7 +27,7 @@ UNFINISHED = ("running", "pending", "suspended", "requeued", "resizing", "r", "p
 RULE = r"-+(?: +-+)+ *"  # the line under the header of a table in fixed columns
 
 
-def read_swf(request: Request) -> Iterator[Table]:
+def read_swf(request: ReadRequest) -> Iterator[Table]:
     """The Standard Workload Format of the Parallel Workloads Archive."""
     wanted = request.wanted(SWF_FIELDS)
     least = 1 + max([3, *(i for i in wanted if name_key(SWF_FIELDS[i]) in request.known and request.only_known)])
@@ -60,7 +60,7 @@ def describe_swf(table: Table) -> Table:
     return table.without((partial & job.isin(job[~partial])).to_numpy(bool), "for parts of jobs")
 
 
-def read_spaces(request: Request) -> Iterator[Table]:
+def read_spaces(request: ReadRequest) -> Iterator[Table]:
     """Cells with white space between them."""
 
     def with_tabs(line: str) -> str:
@@ -70,7 +70,7 @@ def read_spaces(request: Request) -> Iterator[Table]:
     return read_delimited(replace(request, blocks=blocks), "\t")
 
 
-def read_sacct(request: Request) -> Iterator[Table]:
+def read_sacct(request: ReadRequest) -> Iterator[Table]:
     """Slurm's sacct, with --parsable or in the fixed columns that the dashes under its header mark."""
     head = next(request.blocks, "")
     blocks = chain([head], request.blocks)
@@ -111,7 +111,7 @@ def finished_slurm_jobs(table: Table) -> Table:
     return table
 
 
-def matching(request: Request, pattern: str, always: Sequence[str] = (), must_fit: str = "(?!)") -> Iterator[Table]:
+def matching(request: ReadRequest, pattern: str, always: Sequence[str] = (), must_fit: str = "(?!)") -> Iterator[Table]:
     """A column for each named group of `pattern`. Other lines are skipped, unless several of them match `must_fit`."""
     try:
         compiled = re.compile(re.sub(r"(?<!\\)\(\?<(?=[^\W\d])", "(?P<", pattern))
@@ -131,12 +131,12 @@ def matching(request: Request, pattern: str, always: Sequence[str] = (), must_fi
         yield Table(request.path, names, cells, np.array(list(found), int), skipped)
 
 
-def read_pattern(request: Request) -> Iterator[Table]:
+def read_pattern(request: ReadRequest) -> Iterator[Table]:
     """The named groups of --pattern are the columns."""
     return matching(request, request.options.pattern or "")
 
 
-def read_junit(request: Request) -> Iterator[Table]:
+def read_junit(request: ReadRequest) -> Iterator[Table]:
     """A row for each test case, numbered by its place. `test` is its class and name. A skipped case takes 0 s."""
     try:
         cases = list(ElementTree.fromstring("".join(request.blocks).lstrip()).iter("testcase"))

@@ -79,7 +79,7 @@ def _resource_columns(table: Table, wanted: Collection[str]) -> dict[str, int]:
 
 
 def _exact(column: Column) -> list[Fraction | None]:
-    """None for an empty cell."""
+    """A column as exact fractions, with None for an empty cell."""
     numbers = column.numbers()
     if (bad := (numbers < 0) | (numbers > MAX_AMOUNT)).any():
         raise column.fault(bad, f"is not from 0 to {MAX_AMOUNT:g}")
@@ -167,12 +167,12 @@ class TypeTable:
             raise column.fault(np.array(bad), "makes any number of nodes free; give a price or max_nodes, or remove it")
         return [(Fraction(price or 0), limit) for price, limit in zip(prices, limits, strict=True)]
 
-    def _account(self, used: Mapping[str, int]) -> str:
+    def _describe(self, used: Mapping[str, int]) -> str:
         names, skipped = self.table.names, self.table.skipped
         read = [f"{role} from {names[i]!r}" for role, i in used.items() if name_key(role) != name_key(names[i])]
         unused = [name for i, name in enumerate(names) if i not in used.values()]
-        account = f"It takes {'; '.join(read)}. " * bool(read) + f"Not used: {listed(unused)}. " * bool(unused)
-        return account + skipped_in_words(skipped) * bool(skipped)
+        description = f"It takes {'; '.join(read)}. " * bool(read) + f"Not used: {listed(unused)}. " * bool(unused)
+        return description + skipped_in_words(skipped) * bool(skipped)
 
     def types(self, resources: Collection[str]) -> tuple[list[NodeType], str]:
         """The types, with those of these resources that have a column; and sentences on what was read."""
@@ -189,7 +189,7 @@ class TypeTable:
             raise columns["name"].fault(np.array(unnamed), "is missing; name the type, or remove the row")
         if any(twice):
             raise columns["name"].fault(np.array(twice), "is listed twice; rename one, or choose with --node-where")
-        return types, self._account(self.roles | indices)
+        return types, self._describe(self.roles | indices)
 
 
 def single_type(capacity: object, resources: Collection[str], max_nodes: int | None) -> NodeType:
@@ -232,4 +232,4 @@ def read_pod_table(
     for (name, size), copies in groupby(zip(names, sizes, strict=True)):
         amounts = (Fraction(str(each)) * headings[i].unit for each, i in zip(size, indices.values(), strict=True))
         pods.append(Pods(name, dict(zip(indices, amounts, strict=True)), len(list(copies))))
-    return pods, parsed.account
+    return pods, parsed.description

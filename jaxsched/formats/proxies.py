@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxsched.errors import InputError
 from jaxsched.formats.logs import matching
-from jaxsched.formats.tables import Request, Table
+from jaxsched.formats.tables import ReadRequest, Table
 from jaxsched.formats.times import TRIES
 
 # The path has no query, and no scheme or host, which HTTP/2 requests are logged with.
@@ -50,7 +50,7 @@ def _first(text: pd.Series, pattern: str) -> pd.Series:
     return text.str.extract(pattern, expand=False).fillna("")
 
 
-def read_nginx(request: Request) -> Iterator[Table]:
+def read_nginx(request: ReadRequest) -> Iterator[Table]:
     """A time after the combined format is known by its label, as in rt=0.250, or else by its place."""
     time = rf"(?P<time>{NGINX_TIMES})s?(?:[ ,;\]]|$)"
     for table in matching(request, NGINX, ["extra", "time_local"], LIKE_A_REQUEST):
@@ -81,7 +81,7 @@ def with_nginx_roles(table: Table) -> Table:
     return replace(table, roles=roles | {"server": "upstream_addr"})
 
 
-def read_haproxy(request: Request) -> Iterator[Table]:
+def read_haproxy(request: ReadRequest) -> Iterator[Table]:
     """The timers are milliseconds, and -1 for a stage that a request never reached."""
     roles = {"arrival": "date", "response": "response_time", "server": "upstream", "delay": "proxy_time"}
     for table in matching(request, HAPROXY, [*HAPROXY_TIMERS, "date", "upstream"], LIKE_A_REQUEST):
@@ -102,14 +102,14 @@ def read_haproxy(request: Request) -> Iterator[Table]:
         yield replace(table.with_columns({"upstream": table.column("upstream").text().where(served, "")}), roles=roles)
 
 
-def read_envoy(request: Request) -> Iterator[Table]:
+def read_envoy(request: ReadRequest) -> Iterator[Table]:
     """The columns have the names of Envoy's JSON logs, so its entry in `LAYOUTS` gives their roles."""
     for table in matching(request, ENVOY, ["flags", "upstream_host"], LIKE_A_REQUEST):
         unsent = table.column("flags").text().str.contains(r"\bU[FO]\b").to_numpy(bool)  # no connection, or overflow
         yield table.with_columns({"upstream_host": table.column("upstream_host").text().mask(unsent, "")})
 
 
-def read_traefik(request: Request) -> Iterator[Table]:
+def read_traefik(request: ReadRequest) -> Iterator[Table]:
     """Unlike nginx, Traefik stamps a line with the request's start."""
     roles = {"arrival": "time_local", "response": "duration", "server": "server"}
     for table in matching(request, TRAEFIK, list(roles.values()), LIKE_A_REQUEST):

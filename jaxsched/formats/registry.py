@@ -22,7 +22,7 @@ from jaxsched.formats.spans import SPAN_COLUMNS, outermost_spans
 from jaxsched.formats.tables import (
     BLANK,
     NOT_IN_FORMAT,
-    Request,
+    ReadRequest,
     Table,
     TableOptions,
     column_in_words,
@@ -36,7 +36,7 @@ MAX_ROW_BYTES = 200  # in the columns that are read, on average, once they hold 
 
 @dataclass(frozen=True)
 class Format:
-    read: Callable[[Request], Iterator[Table]]  # yields the table in parts, each with all the names found so far
+    read: Callable[[ReadRequest], Iterator[Table]]  # yields the table in parts, each with all the names found so far
     endings: Sequence[str] = ()
     opening: str | None = None  # a regular expression for the first lines, used if the ending is not known
     finish: Callable[[Table], Table] = lambda table: table  # does what needs all the rows
@@ -64,7 +64,7 @@ FORMATS = {
 ENDINGS = {end: name for name, each in FORMATS.items() for end in each.endings}
 
 
-def _choose_format(request: Request) -> tuple[str, Request]:
+def _choose_format(request: ReadRequest) -> tuple[str, ReadRequest]:
     options = request.options
     if options.pattern is not None:
         if options.format not in (None, "pattern"):
@@ -158,7 +158,9 @@ def read_table(
     keys = frozenset(map(name_key, [*known, *(name for name, _ in conditions), "JobID", *["1"] * (not options.header)]))
     others = frozenset(map(name_key, [*helpful, *LAYOUT_COLUMNS, *SPAN_COLUMNS, *logs.SLURM_COLUMNS]))
     with reading(path):
-        name, request = _choose_format(Request(path, text_blocks(path, max_text), options, keys, only_known, others))
+        name, request = _choose_format(
+            ReadRequest(path, text_blocks(path, max_text), options, keys, only_known, others)
+        )
         table = _joined(path, FORMATS[name].read(request), MAX_ROWS if conditions else max_rows)
     if table.skipped[NOT_IN_FORMAT] and table.skipped[NOT_IN_FORMAT] == table.skipped.total() + len(table):
         raise InputError(f"{path}: no line fits the {name} format; describe the lines with --pattern")

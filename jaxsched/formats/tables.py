@@ -58,15 +58,15 @@ class TableOptions:
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a format's reader is given."""
+class ReadRequest:
+    """The file and the options that a format's reader is given."""
 
     path: Path
     blocks: Iterator[str]  # the file as text, which is not opened until it is asked for
     options: TableOptions
     known: frozenset[str]  # the `name_key` of each column that the caller expects
-    only_known: bool
-    helpful: frozenset[str] = frozenset()  # likewise, of columns that are read if the file happens to have them
+    only_known: bool  # whether to read only the `known` and `helpful` columns
+    helpful: frozenset[str] = frozenset()  # the keys of optional columns, which do not mark the header
 
     def wants(self, name: str) -> bool:
         return not self.only_known or name_key(name) in self.known or name_key(name) in self.helpful

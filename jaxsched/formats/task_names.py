@@ -38,8 +38,10 @@ def with_names(named: NamedInstance, path: Path, nodes: int | None) -> NamedInst
     mean = recorded.mean().map(lambda size: float(f"{size:.4g}"))  # a short decimal keeps the sums exact
     sizes = recorded.fillna(mean).to_numpy().reshape(len(names), *old.sizes.shape[1:])
     gone = len({*named.task_names} - {*names})
-    account = (
+    description = (
         f"{path.name} lists {counted(len(names), 'task')}, with the mean size for the {missing:,} that "
         f"{named.file} lacks, and leaves out {gone:,} of that file's."
     )
-    return replace(named, instance=old.with_sizes(sizes, nodes), task_names=names, written=None, account=account)
+    return replace(
+        named, instance=old.with_sizes(sizes, nodes), task_names=names, written=None, description=description
+    )

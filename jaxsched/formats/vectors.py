@@ -136,7 +136,7 @@ def _requests(table: Table, index: int, resource: Resource, lists: bool) -> pd.S
     return text_cells(spelled)
 
 
-def _plain(resources: list[Resource], table: Table) -> Table:
+def _with_plain_amounts(resources: list[Resource], table: Table) -> Table:
     indices = [table.index(resource.name) for resource in resources]
     if len(set(indices)) < len(indices):
         twice = next(table.names[i] for i in indices if indices.count(i) > 1)
@@ -154,7 +154,9 @@ def read_resource_table(path: Path, resources: list[Resource], columns: list[str
     if any(not column.startswith(("name=", "task=", "count=")) for column in columns):
         raise InputError("--capacity names the columns of the resources; --column takes only name= and count= here")
     columns = [*columns, *(f"size={resource.name}" for resource in resources)]
-    parsed = read_task_table(path, True, columns, options, packing=True, prepare=partial(_plain, resources))
+    parsed = read_task_table(
+        path, True, columns, options, packing=True, prepare=partial(_with_plain_amounts, resources)
+    )
     return replace(parsed, node_names=None)
 
 

@@ -35,7 +35,7 @@ def _names(rows: Sequence[Row]) -> str:
 
 
 def _outcome(row: Row) -> str:
-    """How jobs fare under a policy, by the figure that matters most."""
+    """A clause on a policy's success rate or, with no deadline, its mean response."""
     if not row["completed"]:
         return "every job is lost"
     if row["queues_grow"]:
@@ -115,7 +115,7 @@ def _slos(sizing: SizingData, row: Row, for_page: bool) -> str:
     return slos + ", outages included" * ("outages" in fleet or any("mtbf" in group for group in fleet["groups"]))
 
 
-def _but_lost(row: Row) -> str:
+def _loss_clause(row: Row) -> str:
     return f", but {percent(lost_share(row))} of jobs are lost" if lost_share(row) else ""
 
 
@@ -126,10 +126,10 @@ def _scaled_words(row: Row) -> str:
 
 
 def _autoscaled_answer(sizing: SizingData, row: Row, for_page: bool) -> list[str]:
-    """For a sizing whose answer is this `autoscaled` row."""
+    """The headline and sentences of a sizing whose answer is this autoscaled row."""
     fixed, slos = sizing.recommended(), _slos(sizing, row, for_page)
     verdict = f"can {slos}" if for_page else f"is the cheapest way found to meet {slos}"
-    sentences = [f"{_scaled_words(row)} {verdict}{_but_lost(row)}.", f"It uses {_spending(row, sizing)}."]
+    sentences = [f"{_scaled_words(row)} {verdict}{_loss_clause(row)}.", f"It uses {_spending(row, sizing)}."]
     if fixed["machines"] is None:
         return [*sentences, "No fixed fleet that was tried passes."]
     own, other = next(((a, b) for a, b in zip(expense(row), expense(fixed), strict=True) if b), (1, 1))
@@ -171,7 +171,7 @@ def _fixed_answer(sizing: SizingData, for_page: bool) -> list[str]:
 
     fleet = f"{counted(row['machines'], 'machine')} under {row['policy']}"
     headline = f"{fleet} can {slos}" if for_page else f"{fleet} is the smallest fleet that meets {slos}"
-    sentences = [f"{headline}{_but_lost(row)}."]
+    sentences = [f"{headline}{_loss_clause(row)}."]
     if smallest["machines"] < row["machines"]:
         how = "Knowing each job's length in advance" if smallest["sees"] else "A policy of your own"
         sentences.append(
@@ -191,7 +191,7 @@ def _fixed_answer(sizing: SizingData, for_page: bool) -> list[str]:
 
 
 def worst_period(comparison: ComparisonData, policy: str) -> tuple[float, float, str] | None:
-    """The start, end and story of the period with the most jobs late, or else lost, or else kept waiting."""
+    """The start, end and description of the period with the most jobs late, or else lost, or else kept waiting."""
     if "over_time" not in comparison.tables:
         return None
     table = comparison.table("over_time")

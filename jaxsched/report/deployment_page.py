@@ -58,7 +58,7 @@ def cost_and_latency(curves: Sequence[Row], answer: Row, slos: Sequence[Slo]) ->
 
 
 def save_deployment(found: DeploymentData, folder: str | Path, overwrite: bool) -> None:
-    """The answer is written first, because the picture takes more simulation."""
+    """Write a deployment's files. The answer comes first, because the picture takes more simulation."""
     settings, answer, pictures = found.settings, deployment_answer(found), []
     with one_result(folder, overwrite) as path:
         write_csv(path / "deployments.csv", _table(found.rows))

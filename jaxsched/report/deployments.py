@@ -26,7 +26,7 @@ class DeploymentData(Result):
 
 
 def deployment_row(groups: Sequence[Group], fleet: Fleet | None, figures: Row | None) -> Row:
-    """For a kind of deployment, and the `fleet` of that kind if there is one."""
+    """The row for one kind of deployment. `fleet` is the smallest of that kind that passes, or None."""
     last, first = (fleet.groups if fleet else groups)[-1], (fleet.groups if fleet else groups)[0]
     split = first.role != "both"
     return {
@@ -104,7 +104,7 @@ def deployment_grid(found: DeploymentData, *, for_page: bool = False) -> Grid:
 
 
 def serve_command(group: Group, model: str) -> str:
-    """Starts one replica with the limits that were simulated.
+    """The command that starts one replica with the limits that were simulated.
 
     The checkpoint is left to be named if `model` is a short name, or has weights that vLLM cannot convert as it loads.
     """

@@ -13,7 +13,7 @@ MOST_OUTAGES = 3  # that are told one by one
 HOW_LOST = {"rejected": "is rejected", "timed_out": "times out", "failed": "fails"}
 
 
-def _said(kind: type, table: Mapping[str, Any]) -> Iterator[str]:
+def _schema_sentences(kind: type, table: Mapping[str, Any]) -> Iterator[str]:
     """The schema's own sentences for the keys of this table that are not at their defaults."""
     for name, key in keys_of(kind).items():
         if (value := table.get(name, key.default)) != key.default:
@@ -46,8 +46,8 @@ def _machines(fleet: Mapping[str, Any]) -> Iterator[str]:
     text = listed([_group_words(group, any(other["speed"] != 1 for other in groups)) for group in groups])
     one_at_a_time = all(group["slots"] == 1 and "discipline" not in group for group in groups)
     yield "Up to " * ("autoscale" in fleet) + text + (", running one job at a time." if one_at_a_time else ".")
-    yield from dict.fromkeys(sentence for group in groups for sentence in _said(Group, group))
-    yield from _said(Fleet, fleet)
+    yield from dict.fromkeys(sentence for group in groups for sentence in _schema_sentences(Group, group))
+    yield from _schema_sentences(Fleet, fleet)
     if fleet["queue_limit"] is not None:
         behind = f" behind {counted(fleet['queue_limit'], 'other')}" if fleet["queue_limit"] else ""
         yield f"A machine rejects a job that would wait{behind}."
@@ -62,7 +62,7 @@ def _machines(fleet: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _scaling(autoscale: Mapping[str, Any], full: float) -> Iterator[str]:
-    """`full` is the utilization that a full machine reads."""
+    """Sentences on the autoscaler. `full` is the utilization that a full machine reads."""
     counts = [machines for _, machines in autoscale["schedule"]]
     if autoscale["target"]:
         low, high = (autoscale["target"] * (1 + sign * autoscale["tolerance"]) for sign in (-1, 1))
@@ -78,7 +78,7 @@ def _scaling(autoscale: Mapping[str, Any], full: float) -> Iterator[str]:
         repeats = f", and repeats every {duration(autoscale['repeat'])}" if autoscale["repeat"] else ""
         what = "the least number of machines" if autoscale["target"] else "the number of machines"
         yield f"A schedule sets {what}, from {min(counts):,} to {max(counts):,}{repeats}."
-    yield from _said(Autoscale, autoscale)
+    yield from _schema_sentences(Autoscale, autoscale)
 
 
 def _failures(fleet: Mapping[str, Any], workload: Mapping[str, Any]) -> Iterator[str]:
@@ -111,11 +111,11 @@ def _clients(client: Mapping[str, Any]) -> Iterator[str]:
         )
         lost = listed([words for cause, words in HOW_LOST.items() if cause in client["retry_on"]], "or")
         yield f"A job that {lost} is tried up to {counted(client['retries'], 'more time')}{budget}."
-    yield from _said(Client, client)
+    yield from _schema_sentences(Client, client)
 
 
 def fleet_facts(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Sentences about a run's fleet, under a heading for each side of it that the fleet has."""
+    """Sentences about a run's fleet, by heading. A heading that does not apply is left out."""
     fleet = settings["fleet"]
     parts = {
         "Fleet": _machines(fleet),

@@ -17,8 +17,8 @@ SHOWN_TASKS = 200  # the chart ends when the jobs with so many have arrived
 MOST_BARS = 5000
 
 
-def _rows_of_slots(tasks: pd.DataFrame, first_slot: np.ndarray) -> list[tuple[int, int, int]]:
-    """Bars as a task's row, a first slot and a count. A task takes the first free slots from its machine's on."""
+def _bars(tasks: pd.DataFrame, first_slot: np.ndarray) -> list[tuple[int, int, int]]:
+    """Each bar as (the task's row, its lowest slot, its slots). A task gets the first free slots from its machine."""
     free_at, bars = np.zeros(first_slot[-1]), []
     for row, (start, end, width, machine) in enumerate(tasks[["start", "end", "width", "machine"]].to_numpy()):
         slots = np.roll(np.arange(len(free_at)), -first_slot[int(machine)])
@@ -42,7 +42,7 @@ def _gantt(table: pd.DataFrame, policies: Sequence[str], fleet: Mapping[str, Any
         times, jobs, bars = (
             tasks[["start", "end"]].to_numpy(),
             tasks["job"].to_numpy(),
-            _rows_of_slots(tasks, first_slot),
+            _bars(tasks, first_slot),
         )
         corners = [
             [*zip(times[row][[0, 1, 1, 0]], low + size * np.array([0, 0, 1, 1]), strict=True)]
@@ -58,7 +58,7 @@ def _gantt(table: pd.DataFrame, policies: Sequence[str], fleet: Mapping[str, Any
 
 
 def gantt(comparison: ComparisonData, policies: Sequence[str]) -> Picture:
-    """Of the first two `policies`."""
+    """The chart for the first two `policies`."""
     table = comparison.table("tasks")
     seed = table.groupby("policy")["training_seed"].transform("first")
     table = table[seed.isna() | (table["training_seed"] == seed)]

@@ -62,7 +62,7 @@ def format_metric(
     unit_of: float | None = None,
     change_of: float | None = None,
 ) -> str:
-    """A figure with any interval. A difference gets a sign, and the decimals of what it is a `change_of`.
+    """A value as text, with ± `half` if that is finite. A difference has a sign, and the decimals of `change_of`.
 
     A terminal shows bare fractions and seconds. A page passes `unit_of`, a time that is typical of the column, and
     gets percentages, or times in the unit that suits it.
@@ -83,7 +83,7 @@ def format_metric(
 
 
 def typical_time(rows: Sequence[Row], name: str, for_page: bool) -> float | None:
-    """The `unit_of` for a column of these rows."""
+    """The median of a column's times, which chooses their unit on a page. None for a terminal."""
     return (
         statistics.median([row[name] for row in rows if 0 < (row.get(name) or 0) < math.inf] or [0])
         if for_page
@@ -103,7 +103,7 @@ def metric_columns(rows: Sequence[Row], names: Sequence[str], for_page: bool) ->
     names = [name for name in names if name != "utilization" or "mean_ttft" not in rows[0]]
 
     def cell(name: str, row: Row, typical: float | None) -> str:
-        """A time that grows with the run gets no interval, which would speak only for a run of this length."""
+        """A time that grows with the run gets no interval, since that would hold only for a run of this length."""
         half = math.nan if row.get("queues_grow") and name in QUEUED_TIMES else row.get(f"{name}_ci", math.nan)
         return format_metric(name, row.get(name), half, unit_of=typical)
 

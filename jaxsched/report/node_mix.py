@@ -42,7 +42,7 @@ class MixReport:
 
     @cached_property
     def resources(self) -> list[str]:
-        """Those that the placed pods request."""
+        """The resources that the placed pods request."""
         names = {name for usage in self.mix.usage for name, amount in usage.pods.items() if amount}
         return sorted(names - {"pods"}) or ["pods"]
 

@@ -66,7 +66,7 @@ def picture(report: MixReport) -> Figure:
 
 
 def save_mix(folder: Path, report: MixReport, settings: Mapping[str, Any]) -> None:
-    """The tables are written first, so that a failure in drawing loses no result."""
+    """Write the files of a mix. The tables come first, so that a failure in drawing loses no result."""
     named, row = report.named, report.row
     nodes = pd.DataFrame({"node": range(row["nodes"]), "node_type": row["node_types"], "zone": row["node_zones"]})
     write_csv(folder / "assignment.csv", report.assignment.merge(nodes, how="left", on="node"))
@@ -81,7 +81,7 @@ def save_mix(folder: Path, report: MixReport, settings: Mapping[str, Any]) -> No
     figures = {key: value for key, value in row.items() if not isinstance(value, list) and key != "unplaced"}
     write_csv(folder / "summary.csv", pd.json_normalize(figures))
 
-    facts = {"Input": named.account}
+    facts = {"Input": named.description}
     if named.nodes_today:
         facts["Nodes today"] = listed(f"{count:,} × {name}" for name, count in named.nodes_today.most_common())
     caption = "For each type, how much of what its nodes can allocate is requested."

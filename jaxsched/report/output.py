@@ -24,7 +24,7 @@ def _save_tables(folder: Path, result: Result, tables: dict[str, pd.DataFrame]) 
 
 
 def save_comparison(comparison: ComparisonData, folder: str | Path, overwrite: bool) -> None:
-    """The tables are written first, so that a failure in drawing loses no result."""
+    """Write a comparison's files. The tables come first, so that a failure in drawing loses no result."""
     with one_result(folder, overwrite) as path:
         _save_tables(path, comparison, {name: comparison.table(name) for name in comparison.tables})
         save_page(path, page.of_comparison(comparison))
@@ -40,7 +40,7 @@ def _sizing_table(rows: Sequence[Row]) -> pd.DataFrame:
 
 
 def save_sizing(sizing: SizingData, folder: str | Path, overwrite: bool) -> None:
-    """The answer is written first, because the rest takes more simulation."""
+    """Write a sizing's files. The answer comes first, because the rest takes more simulation."""
     with one_result(folder, overwrite) as path:
         answers = {"sizing": sizing.rows, "autoscaling": sizing.cheapest_first()}
         answer_tables = {name: _sizing_table(rows) for name, rows in answers.items() if rows}

@@ -7,7 +7,7 @@ import numpy as np
 from jaxsched.dispatch.workloads.trace import BLOCKS
 from jaxsched.report.intervals import Variance, combined_half_width, of_mean, of_resamples, skew_factor
 from jaxsched.report.results import Row
-from jaxsched.report.summary import METRICS, RESOURCES, TASK_METRICS, TOKEN_METRICS, Figures, best_first, merit
+from jaxsched.report.summary import METRICS, RESOURCES, TASK_METRICS, TOKEN_METRICS, Figures, best_first, ranking_metric
 
 
 def _by_seed(row: Row, name: str) -> dict[int, float]:
@@ -54,7 +54,7 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) ->
             return True
         if row["mean_response"] == leader["mean_response"] == np.inf:
             return True  # neither keeps up
-        gap, half = difference(merit(row), row)
+        gap, half = difference(ranking_metric(row), row)
         if gap == 0 and not half > 0:
             gap, half = difference("mean_response", row)
         return gap == 0 or abs(gap) <= half

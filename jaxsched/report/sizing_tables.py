@@ -32,7 +32,7 @@ def slo_heading(slo: Slo) -> str:
     return f"{100 * slo.share:.12g}% {TIMED[slo.measure]} within"
 
 
-def _answered(heading: str, rows: Sequence[Row], cell: Callable[[Row], str]) -> Column:
+def _column_if_sized(heading: str, rows: Sequence[Row], cell: Callable[[Row], str]) -> Column:
     """A column that is blank for the policies under which nothing passes."""
     return Column(heading, [cell(row) if row["machines"] else "-" for row in rows])
 
@@ -54,12 +54,12 @@ def _slo_columns(rows: Sequence[Row], slo: Slo, for_page: bool, by_target: bool)
 
     heading = slo_heading(slo) if for_page else slo.name + (slo.unit and f" ({slo.unit})")
     cheaper = cheaper if for_page else f"{slo.name} {cheaper}"
-    return [_answered(heading, rows, value), _answered(cheaper, rows, value_if_cheaper)]
+    return [_column_if_sized(heading, rows, value), _column_if_sized(cheaper, rows, value_if_cheaper)]
 
 
 def _outcome_columns(sizing: SizingData, rows: Sequence[Row], for_page: bool, by_target: bool = False) -> list[Column]:
     columns = [one for slo in sizing.slos for one in _slo_columns(rows, slo, for_page, by_target)]
-    columns.append(_answered("jobs lost", rows, lambda row: percent(lost_share(row))))
+    columns.append(_column_if_sized("jobs lost", rows, lambda row: percent(lost_share(row))))
     return columns + metric_columns(rows, ["mean_response", "utilization"], for_page)
 
 
@@ -71,15 +71,20 @@ def _last_columns(rows: Sequence[Row], for_page: bool) -> list[Column]:
 def _fixed_grid(sizing: SizingData, for_page: bool) -> Grid:
     """Each policy's smallest fleet, and its figures there and with one machine fewer."""
     rows, fleet, spare = sizing.smallest_first(), sizing.settings["fleet"], sizing.settings["spare"]
-    columns = [text_column("policy", rows, "policy"), _answered("machines", rows, lambda row: f"{row['machines']:,}")]
+    columns = [
+        text_column("policy", rows, "policy"),
+        _column_if_sized("machines", rows, lambda row: f"{row['machines']:,}"),
+    ]
     if len(fleet["groups"]) > 1:
-        columns.append(_answered("of each kind", rows, lambda row: row["fleet"].replace(",", ", ").replace("=", ": ")))
+        columns.append(
+            _column_if_sized("of each kind", rows, lambda row: row["fleet"].replace(",", ", ").replace("=", ": "))
+        )
     if "autoscale" in fleet:
         columns += metric_columns(rows, resource_names(fleet), for_page)
     elif any(group["price"] != 1 for group in fleet["groups"]):
-        columns.append(_answered("price", rows, lambda row: f"{row['price']:,.10g}"))
+        columns.append(_column_if_sized("price", rows, lambda row: f"{row['price']:,.10g}"))
     columns += _outcome_columns(sizing, rows, for_page)
-    columns.append(_answered("room for more load", rows, lambda row: f"+{math.floor(100 * row['headroom']):,}%"))
+    columns.append(_column_if_sized("room for more load", rows, lambda row: f"+{math.floor(100 * row['headroom']):,}%"))
     down = f"; figures are with {spare_words(spare)} down" if spare else ""
     title = f"The smallest {'fixed ' * ('autoscale' in fleet)}fleet for each policy{down}"
     return Grid(title, columns + _last_columns(rows, for_page))
@@ -90,10 +95,10 @@ def _autoscaled_grid(sizing: SizingData, for_page: bool) -> Grid:
     rows, fleet = sizing.cheapest_first(), sizing.settings["fleet"]
     if by_target := bool(fleet["autoscale"]["target"]):
         title = "The cheapest autoscaling target for each policy"
-        answer = _answered("target utilization", rows, lambda row: round_percent(row["target"]))
+        answer = _column_if_sized("target utilization", rows, lambda row: round_percent(row["target"]))
     else:
         title = "The smallest fleet on the schedule, for each policy"
-        answer = _answered("most machines", rows, lambda row: f"{row['machines']:,}")
+        answer = _column_if_sized("most machines", rows, lambda row: f"{row['machines']:,}")
     columns = [text_column("policy", rows, "policy"), answer, *metric_columns(rows, resource_names(fleet), for_page)]
     return Grid(title, columns + _outcome_columns(sizing, rows, for_page, by_target) + _last_columns(rows, for_page))
 

@@ -15,8 +15,8 @@ QUANTILES = {"p50_response": 0.5, "p95_response": 0.95, "p99_response": 0.99}
 METRICS = ("success_rate", "mean_response", *QUANTILES, "utilization")
 RESOURCES = ("machine_hours", "cost", "energy_kwh")  # the last only where the fleet has watts
 TOKEN_METRICS = ("mean_ttft", "p99_ttft", "mean_tpot", "p99_tpot")  # only on an llm fleet
-TOKEN_RATES = ("output_tokens_per_second", "cost_per_million_tokens")  # likewise; both are of output tokens
-CACHE_FIGURES = ("cache_hit_rate", "preemptions", "too_large")  # likewise
+TOKEN_RATES = ("output_tokens_per_second", "cost_per_million_tokens")  # only on an llm fleet; both count output tokens
+CACHE_FIGURES = ("cache_hit_rate", "preemptions", "too_large")  # only on an llm fleet
 TASK_METRICS = ("bounded_slowdown", "stretch")  # only for jobs with tasks; the second, of graphs
 QUEUED_TIMES = ("mean_response", *QUANTILES, *TASK_METRICS, "mean_ttft", "p99_ttft")  # those that grow with a queue
 COUNTS = ("completed", *CAUSES, "retries")
@@ -101,11 +101,11 @@ def mean_figures(seeds: Sequence[Figures]) -> Figures:
     )
 
 
-def merit(row: dict[str, Any]) -> str:
+def ranking_metric(row: dict[str, Any]) -> str:
     """The figure that ranks policies first: the success rate or, with no deadline, the jobs completed."""
     return "completed" if np.isnan(row["success_rate"]) else "success_rate"
 
 
 def best_first(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The rows by `merit`, and then by mean response."""
-    return sorted(rows, key=lambda row: (-row[merit(row)], row["mean_response"]))
+    """The rows by `ranking_metric`, and then by mean response."""
+    return sorted(rows, key=lambda row: (-row[ranking_metric(row)], row["mean_response"]))

@@ -57,7 +57,7 @@ class LogWriter:
                 self._write_events(self.tensorboard, self.folder / TENSORBOARD / name / EVENTS, own)
 
     def _write_events(self, library: SimpleNamespace, path: Path, rows: Rows) -> None:
-        """The events hold no wall time, so that a longer file begins as the shorter one that TensorBoard has read."""
+        """Events have no wall time, so a rewritten file starts with the bytes that TensorBoard has already read."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             records = library.RecordWriter(str(scratch))

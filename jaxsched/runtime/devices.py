@@ -58,7 +58,7 @@ def _local(backend: str) -> list[Any]:
 
 
 @dataclass
-class Placement:
+class DeviceUse:
     """Where the work inside one `use` ran. Its text is a phrase such as "the CPU (16 cores)"."""
 
     default: str
@@ -69,7 +69,7 @@ class Placement:
         return " and ".join(sorted(self.used)) or self.default
 
 
-_placements: ContextVar[tuple[Placement, ...]] = ContextVar("placements", default=())
+_uses: ContextVar[tuple[DeviceUse, ...]] = ContextVar("placements", default=())
 
 
 def _description() -> str:
@@ -79,7 +79,7 @@ def _description() -> str:
 
 
 @contextmanager
-def use(device: str = "auto") -> Iterator[Placement]:
+def use(device: str = "auto") -> Iterator[DeviceUse]:
     """Run the block's work on the `cpu`, on every `gpu`, or (`auto`) on the GPUs when it is large enough for them.
 
     `auto` leaves in force an enclosing `use` or `jax.default_device`.
@@ -91,28 +91,28 @@ def use(device: str = "auto") -> Iterator[Placement]:
     if device == "gpu" and not _local("gpu"):
         raise InputError("--device gpu, but JAX finds no GPU; pip install '.[cuda]', and check JAX_PLATFORMS")
     with nullcontext() if device == "auto" else jax.default_device(device):
-        placement = Placement(_description())
-        token = _placements.set((*_placements.get(), placement))
+        placement = DeviceUse(_description())
+        token = _uses.set((*_uses.get(), placement))
         try:
             yield placement
         finally:
-            _placements.reset(token)
+            _uses.reset(token)
 
 
 def mark_used() -> None:
     """Record that work runs on the current device. `map_blocks` does so by itself."""
-    for placement in _placements.get():
+    for placement in _uses.get():
         placement.used.add(_description())
 
 
-def free_choice() -> bool:
+def may_choose_device() -> bool:
     """Whether there are both GPUs and a CPU, and the caller has chosen neither."""
     return jax.default_device.value is None and not on_cpu() and bool(_local("cpu"))
 
 
 def where() -> str:
     """Where the work of the innermost `use` has run so far."""
-    return str(_placements.get()[-1]) if _placements.get() else _description()
+    return str(_uses.get()[-1]) if _uses.get() else _description()
 
 
 def use_cpu() -> AbstractContextManager[Any]:
@@ -121,19 +121,19 @@ def use_cpu() -> AbstractContextManager[Any]:
 
 
 def cpu_if_narrow(width: int, per_core: float) -> AbstractContextManager[Any]:
-    """Keep a loop off the accelerator unless it is over `per_core` wide for each core, or the caller chose a device.
+    """Run a batch of `width` items on the CPU if that is at most `per_core` a core, and the caller chose no device.
 
     An accelerator pays for each step's kernel launches however little they do.
     """
-    if not free_choice() or width > per_core * cores():
+    if not may_choose_device() or width > per_core * cores():
         return nullcontext()
-    for placement in _placements.get():
+    for placement in _uses.get():
         placement.kept_on_cpu = True
     return use_cpu()
 
 
 def most_that_fit(item_bytes: int) -> int:
-    """How many items an accelerator's block has room for."""
+    """How many items of this size fit in one block on an accelerator."""
     memory = min((device.memory_stats() or {}).get("bytes_limit", 2**33) for device in _devices())
     return max(int(MEMORY_SHARE * memory) // item_bytes, 1)
 
@@ -153,17 +153,17 @@ def in_halves(work: Callable[[range], Result], rows: range) -> list[Result]:
 
 
 # In a worker's thread: set once nobody waits for its block any more.
-_unwanted: ContextVar[Event | None] = ContextVar("unwanted", default=None)
+_cancelled: ContextVar[Event | None] = ContextVar("cancelled", default=None)
 
 
 def stop_if_unwanted() -> None:
     """A long block calls this between its parts. It raises `CancelledError` if the block's `map_blocks` has ended."""
-    if (unwanted := _unwanted.get()) and unwanted.is_set():
+    if (cancelled := _cancelled.get()) and cancelled.is_set():
         raise CancelledError
 
 
 def _awaited(future: Future[Result]) -> Result:
-    """The result. It waits in short spells, because a wait with no timeout can sleep through Ctrl-C."""
+    """The result. It polls, because a wait with no timeout can sleep through Ctrl-C."""
     while not future.done():
         stop_if_unwanted()
         wait([future], timeout=0.2)
@@ -188,7 +188,7 @@ def map_blocks(
         free.put(index % len(devices))
 
     def run(block: Block) -> Result:
-        _unwanted.set(ended)
+        _cancelled.set(ended)
         index = free.get()
         try:
             with jax.default_device(devices[index]), jax.enable_x64(x64):  # both settings belong to a thread

@@ -136,7 +136,7 @@ def results_folder(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
 
 
 def adopt(path: Path) -> None:
-    """Record a file of an open folder as jaxsched's own, where something else proves that it is."""
+    """Add a file to its open folder's manifest. The caller has other proof that jaxsched wrote it."""
     if manifest := _manifest_of(path):
         manifest.add(path, path)
 
@@ -152,7 +152,7 @@ def discard(path: Path) -> None:
 
 
 def set_aside(path: Path) -> None:
-    """Free the name of a file in an open folder that is not known to be jaxsched's, and say where the file went."""
+    """Rename a file that its open folder's manifest does not list to NAME.kept-N, with a warning."""
     manifest = _manifest_of(path)
     if manifest and path.is_file() and not manifest.lists(path):
         names = (path.with_name(f"{path.name}.kept-{number}") for number in count(1))
@@ -198,7 +198,7 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 @contextmanager
 def one_result(path: str | Path, overwrite: bool = False) -> Iterator[Path]:
-    """`results_folder` for the files of one result, which never stand beside those of an earlier one.
+    """Like `results_folder`, but the new files replace an earlier result together, so the two are never mixed.
 
     If the folder holds an earlier result, the new files are held back until the block ends. They then replace all of
     it but trained weights, and after a failure it stays whole. In any other folder, each file appears when written.

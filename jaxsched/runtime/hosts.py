@@ -18,8 +18,8 @@ import numpy as np
 from jaxsched.errors import InputError
 
 JOIN_SECONDS = 300
-SILENT_SECONDS = 20  # after which a process counts as dead
-PARTING_SECONDS = 5  # that a failed process waits for the others to hear why
+HEARTBEAT_SECONDS = 20  # after which a process counts as dead
+FAILURE_SECONDS = 5  # that a failed process waits for the others to hear why
 PIECE = 2**24  # bytes in a message
 
 
@@ -32,8 +32,8 @@ class _Run:
     store: Any = None
     index: int = 0
     count: int = 1
-    turn: int = 0
-    posted: list[list[str]] = field(default_factory=list)  # the keys of the last two turns
+    round: int = 0  # of `exchange`
+    posted: list[list[str]] = field(default_factory=list)  # the keys of the last two rounds
 
 
 _run = _Run()
@@ -56,7 +56,7 @@ def share(total: int) -> range:
 def _post(message: dict[str, Any]) -> None:
     from flax.serialization import msgpack_serialize
 
-    data, name = msgpack_serialize(message), f"jaxsched/{_run.turn}/{_run.index}"
+    data, name = msgpack_serialize(message), f"jaxsched/{_run.round}/{_run.index}"
     pieces = {f"{name}-{i}": data[at : at + PIECE] for i, at in enumerate(range(0, len(data), PIECE))}
     pieces[name] = str(len(pieces)).encode()
     for key, piece in pieces.items():
@@ -78,7 +78,7 @@ def _wait_for(key: str) -> bytes:
 def _fetch(index: int) -> Any:
     from flax.serialization import msgpack_restore
 
-    name = f"jaxsched/{_run.turn}/{index}"
+    name = f"jaxsched/{_run.round}/{index}"
     message = msgpack_restore(b"".join(_wait_for(f"{name}-{i}") for i in range(int(_wait_for(name)))))
     if "failed" in message:
         raise OtherProcessError(f"process {index} stopped: {message['failed']}")
@@ -93,15 +93,15 @@ def exchange(value: Any) -> list[Any]:
     try:
         values = [value if index == _run.index else _fetch(index) for index in range(_run.count)]
     finally:
-        _run.turn += 1
-    if len(_run.posted) > 1:  # all have posted this turn, so all have read the last
+        _run.round += 1
+    if len(_run.posted) > 1:  # all have posted in this round, so all have read the last
         for key in _run.posted.pop(0):
             _run.store.key_value_delete(key)
     return values
 
 
 def fill_in(tree: Any, rows: range | np.ndarray) -> None:
-    """Give the others these rows of each NumPy array in `tree`, and write theirs into it."""
+    """Send these rows of each NumPy array in `tree` to the other processes, and write their rows into it."""
     if _run.count > 1:
         leaves, own = jax.tree.leaves(tree), np.asarray(rows, int)
         for theirs, *values in exchange([own, *(leaf[own] for leaf in leaves)]):
@@ -119,7 +119,7 @@ def _slurm_gpu() -> list[int] | None:
 
 @contextmanager
 def joined(coordinator: str | None, processes: int | None, process_id: int | None) -> Iterator[None]:
-    """Be one of the processes of a run; Slurm supplies what is None. An error here stops the others with its text."""
+    """Join a run of several processes. Slurm supplies any argument that is None. An error here stops the others too."""
     global _run
     from jax._src.distributed import global_state
 
@@ -133,8 +133,8 @@ def joined(coordinator: str | None, processes: int | None, process_id: int | Non
         local_device_ids=_slurm_gpu() if asks_slurm else None,
         cluster_detection_method="slurm" if asks_slurm else "deactivate",
         initialization_timeout=JOIN_SECONDS,
-        heartbeat_timeout_seconds=SILENT_SECONDS,
-        shutdown_timeout_seconds=SILENT_SECONDS,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=HEARTBEAT_SECONDS,
     )
     _run = _Run(global_state.client, global_state.process_id, global_state.num_processes)
     try:
@@ -145,8 +145,8 @@ def joined(coordinator: str | None, processes: int | None, process_id: int | Non
         if not isinstance(error, OtherProcessError):
             _post({"failed": str(error) or type(error).__name__})
         try:
-            _run.store.wait_at_barrier("jaxsched/stopping", 1000 * PARTING_SECONDS)
-        except jax.errors.JaxRuntimeError:  # some are still busy, and JAX's own farewell would wait and then abort
+            _run.store.wait_at_barrier("jaxsched/stopping", 1000 * FAILURE_SECONDS)
+        except jax.errors.JaxRuntimeError:  # some are still busy, and JAX's own shutdown would wait and then abort
             atexit.register(os._exit, 2)
         raise
     finally:

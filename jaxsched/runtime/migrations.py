@@ -1,6 +1,6 @@
 """All that the package knows of older run folders. Opening one gives today's layout, and changes none of its files.
 
-A folder's settings and each of its array files carry their own format, since a resumed run holds files of both ages.
+A folder's settings and each of its array files carry their own format, since a resumed run holds files of both formats.
 """
 
 import re
@@ -24,7 +24,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def upgrade_settings(settings: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
-    """Format 1 gained some keys over time, and left them out where they had the value that came before them."""
+    """Format 1 gained some keys over time, and a missing key means the behaviour from before it was added."""
     if settings.get("agent") in ("dqn", "dueling", "airl"):  # some folders of format 2 lack these as well
         settings["hyperparameters"] = EARLIER_Q_LEARNING | settings["hyperparameters"]
     if version > 1:

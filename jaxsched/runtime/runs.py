@@ -137,7 +137,7 @@ def run_folder(
 ) -> Iterator[Path]:
     """Start and lock a run folder or, with `resume`, check that the one there has the same settings.
 
-    Inside the block, all its `state_files` belong to these settings, so a caller resumes from what it finds.
+    Inside the block, any `state_files` in the folder belong to these settings, so the caller can load them to resume.
     `with_defaults` adds the keys that stored settings lack.
     """
     folder, settings = Path(folder), json.loads(json.dumps(settings))

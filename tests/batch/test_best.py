@@ -94,7 +94,7 @@ def test_so_do_the_many_short_chains_of_an_accelerator_with_64_bits_on(problem, 
 
 @pytest.mark.parametrize("problem", ["makespan", "bin-packing"])
 def test_under_a_time_limit_two_kinds_of_device_can_search_at_once(problem, monkeypatch):
-    monkeypatch.setattr(devices, "free_choice", lambda: True)
+    monkeypatch.setattr(devices, "may_choose_device", lambda: True)
     check_planted_optimum(problem, time_limit=30)
 
 

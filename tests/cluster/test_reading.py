@@ -84,7 +84,7 @@ def test_workloads_count_the_pods_that_run_at_once():
         hook,
     )
     assert counts(named) == {"one": 1, "scaled": 4, "set": 3, "alone": 2, "job": 2, "cron": 2}
-    assert "1 Helm hook" in named.account and "1 job finished" in named.account
+    assert "1 Helm hook" in named.description and "1 job finished" in named.description
 
 
 @pytest.mark.parametrize("between", [[], [workload("ReplicaSet", "web-5d8", "Deployment/web", replicas=2)]])
@@ -92,7 +92,7 @@ def test_pods_beside_their_controllers_count_once(between):
     live = [pod(f"web-5d8-{i}", "ReplicaSet/web-5d8") for i in range(2)]
     named = read(*live, live[0], *between, workload("Deployment", "web", replicas=2), pod("old", phase="Succeeded"))
     assert counts(named) == {"web-5d8-0": 1, "web-5d8-1": 1}
-    assert "1 finished pod" in named.account and "1 repeated object" in named.account
+    assert "1 finished pod" in named.description and "1 repeated object" in named.description
 
 
 def test_the_pods_of_a_daemon_set_take_their_share_of_every_node():

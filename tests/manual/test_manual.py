@@ -1,13 +1,18 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links and flags exist."""
 
 import re
 
 import pytest
+import typer
 
+from jaxsched.cli.main import app
 from tests.manual.examples import ROOT, Examples, assert_printed
 from tests.manual.inputs import write_inputs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = ("eval", "figures", "train")
+PAGE = r"docs/[\w-]+\.md"
+OUR_SPAN = r"(?<![^\s(\[])`((?:--|(?:jaxsched|compare|size|sweep|solve|train|export|calibrate) )[^`]*)`"
 LINK = r"\]\((?!http)([^)#]*)#?([^)]*)\)"
 
 
@@ -55,3 +60,26 @@ def test_links_lead_somewhere():
     links = [(page, *link) for page in (*PAGES, ROOT / "CHANGELOG.md") for link in re.findall(LINK, page.read_text())]
     assert len(links) > len(PAGES)
     assert [(page.name, *link) for page, *link in links if not leads_somewhere(page, *link)] == []
+
+
+def code_of(*folders):
+    return {path: path.read_text(encoding="utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py")}
+
+
+def test_the_pages_that_the_code_names_exist():
+    named = [(path, page) for path, code in code_of("jaxsched", *SCRIPTS).items() for page in re.findall(PAGE, code)]
+    assert named and [(path.name, page) for path, page in named if not (ROOT / page).exists()] == []
+
+
+def flags_of(command):
+    own = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
+    return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
+
+
+def test_the_flags_in_the_text_exist():
+    """A span of code that starts with a flag, or with our command, holds only flags of ours or of our scripts."""
+    known = flags_of(typer.main.get_command(app)) | {"--help"}
+    known |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)', "".join(code_of(*SCRIPTS).values())))
+    spans = [(page.name, span) for page in PAGES for span in re.findall(OUR_SPAN, page.read_text(encoding="utf-8"))]
+    used = {(page, flag) for page, span in spans for flag in re.findall(r"(?<!\S)--[a-z][\w-]*", span)}
+    assert used and {(page, flag) for page, flag in used if flag not in known} == set()

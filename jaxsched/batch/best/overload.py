@@ -80,7 +80,7 @@ def _lowest(keys: Array, allowed: Array, bits: Array) -> tuple[Array, Array]:
 
 
 def _cost(window: Window, style: Style, resource: int, over: Array) -> Array:
-    """Of being so far over the capacity in one resource."""
+    """The cost of being so far over the capacity in one resource."""
     share = (1 / window.capacity[resource]).astype(jnp.float32)
     return jnp.where(over > 0, over.astype(jnp.float32) * share + style.fee, 0)
 

@@ -50,7 +50,7 @@ def _offer_rules(record: Record, seed: int) -> None:
 
 def _places(record: Record) -> list[Callable[[], AbstractContextManager[Any]]]:
     """Where to search. Long chains need the cores, and two devices that share a record make it depend on the clock."""
-    if not devices.free_choice():
+    if not devices.may_choose_device():
         return [nullcontext]
     return [devices.use_cpu] if record.deadline == math.inf else [nullcontext, devices.use_cpu]
 

@@ -27,7 +27,7 @@ def is_kubernetes(path: Path) -> bool:
 
 
 def _slim(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Without nulls, which Kubernetes takes as absent, and without bulky lists that have no bearing on scheduling."""
+    """Drop nulls, which Kubernetes takes as absent, and bulky lists that have no bearing on scheduling."""
     unused = [key for key in _UNUSED_LISTS if isinstance(mapping.get(key), list)]
     return {key: value for key, value in mapping.items() if value is not None and key not in unused}
 

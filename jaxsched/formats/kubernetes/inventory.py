@@ -1,4 +1,4 @@
-"""From a pile of objects to the pods that need a node, each counted once."""
+"""From Kubernetes' objects to the pods that need a node, each counted once."""
 
 import re
 from collections import Counter, defaultdict
@@ -103,7 +103,7 @@ class _Reader:
         return [(key, each) for key, each in self.objects.items() if key.kind in kinds]
 
     def _wanted(self, key: ObjectKey, on_every_node: bool) -> bool:
-        """Several values that one field should equal are alternatives. A name also stands for those that it begins.
+        """Whether --where keeps an object. Values for one field are alternatives, and a name also matches as a prefix.
 
         What runs on every node does so whichever pods are chosen, so only != leaves it out.
         """
@@ -181,7 +181,7 @@ class _Reader:
             raise InputError(f"{self.files[key]}: {key.kind} {key.namespace}/{key.name}: {error}; {mend}") from None
 
     def read_nodes(self) -> set[str]:
-        """Gives the names of the control plane's nodes."""
+        """Read the nodes. Returns the names of the control plane's nodes."""
         control_plane = set()
         for key, node in self._all("Node"):
             if any(taint.key in CONTROL_PLANE and taint.effect != "PreferNoSchedule" for taint in node.spec.taints):
@@ -192,7 +192,7 @@ class _Reader:
         return control_plane
 
     def read_pods(self, control_plane: set[str]) -> tuple[set[ObjectKey], dict[ObjectKey, Pods]]:
-        """Gives the controllers that have live pods, and the largest pod of each DaemonSet."""
+        """Read the pods. Returns the controllers that have live pods, and the largest pod of each DaemonSet."""
         live, daemons, static, hosts = set[ObjectKey](), dict[ObjectKey, Pods](), defaultdict(list), set()
         copies_of = Counter[str]()
         for key, pod in self._all("Pod"):
