@@ -9,7 +9,7 @@ from jaxsched.dispatch.engine.arrays import FleetArrays, RetryArrays
 from jaxsched.dispatch.engine.heap import Node
 from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, Precise
 from jaxsched.dispatch.engine.service import progressed, store
-from jaxsched.dispatch.engine.state import CLIENT_TIMEOUT, QUEUE_TIMEOUT, RETRY, Attempt, Event, Retries, State, Timers
+from jaxsched.dispatch.engine.state import CLIENT_TIMEOUT, QUEUE_TIMEOUT, RETRY, Attempt, Event, Retries, State
 from jaxsched.dispatch.engine.tables import NONE, count, select
 from jaxsched.dispatch.policies.policy import ROUNDING
 from jaxsched.runtime import draws
@@ -21,7 +21,7 @@ def _set_timer(state: State, row: Array, moment: Precise, number: Array, kind: A
     """Timers of one moment go by their jobs, with a job's orphans first. The kind rides in the key's lowest bits."""
     assert state.timers
     order = number << 3 | count(jnp.logical_not(orphan)) << 2 | kind - QUEUE_TIMEOUT
-    return state._replace(timers=Timers(*state.timers.heaps.push(state.timers.first.row, Node(row, (moment, order)))))
+    return state._replace(timers=state.timers.started(Node(row, (moment, order))))
 
 
 def set_timeout(fleet: FleetArrays, state: State, row: Array, attempt: Attempt, waiting: Any, orphan: Any) -> State:
@@ -35,20 +35,15 @@ def set_timeout(fleet: FleetArrays, state: State, row: Array, attempt: Attempt, 
     return _set_timer(state, row, attempt.sent.plus(patience), attempt.number, kind, orphan)
 
 
-def stop_timer(state: State, row: Array) -> State:
-    assert state.timers
-    return state._replace(timers=Timers(*state.timers.heaps.remove(state.timers.first.row, row)))
-
-
 def next_timer(fleet: FleetArrays, state: State) -> Event:
     """The first timeout or retry. A timeout yields to a machine's event that only rounding has put after it."""
     assert state.timers
     row, (moment, order) = state.timers.first
     kind, patience = QUEUE_TIMEOUT + (order & 3), jnp.float32(0)
     for own, seconds in (QUEUE_TIMEOUT, fleet.timeout), (CLIENT_TIMEOUT, fleet.client_timeout):
-        patience = patience if seconds is None else jnp.where(kind == own, seconds, patience)
+        patience = patience if seconds is None else jnp.where((kind == own) & (row >= 0), seconds, patience)
     moment = select(moment.is_before(state.now), state.now, moment)
-    due = (row >= 0) & (state.soonest.key.minus(moment) > patience * (ROUNDING - 1))
+    due = (moment.value < NEVER / 2) & (state.soonest.key.minus(moment) > patience * (ROUNDING - 1))
     return Event(kind, select(due, moment, NOT_DUE), row)
 
 

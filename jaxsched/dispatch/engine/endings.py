@@ -67,7 +67,7 @@ def move(
     was_orphan = NO if progress.orphan is None else progress.orphan
     stays: Any = False
     if state.timers:
-        state = client.stop_timer(state, row)
+        state = state._replace(timers=state.timers.stopped(row))
     if fleet.timeout is not None or fleet.client_timeout is not None:
         in_time = (kind == QUEUE_TIMEOUT) & ~progress.waiting  # it has started since its timer was set
         abandoned = (kind == CLIENT_TIMEOUT) & (progress.machine >= 0) & ~fleet.cancels

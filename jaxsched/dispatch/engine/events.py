@@ -36,9 +36,9 @@ from jaxsched.dispatch.engine.state import (
     Retries,
     Sending,
     State,
-    Timers,
 )
 from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, FreeRows, branch, get, row_if, select, table_of, when
+from jaxsched.dispatch.engine.timers import Timers
 from jaxsched.dispatch.engine.usage import Activity, Usage, Used
 from jaxsched.dispatch.engine.view import Finished, View
 from jaxsched.dispatch.policies.policy import Observation
@@ -98,7 +98,6 @@ class Events:
             kept = attempt._replace(job=attempt.job._replace(**unread))
         queue_key = None if fleet.priority is None else ZERO, ZERO
         queues = Heaps.empty(rows, queue_key, progress.machine is not None), table_of(NONE, machines), NONE, ZERO, ZERO
-        timers = Timers(Heaps.empty(rows, (NOUGHT, ZERO), True), Node(NONE, (NOUGHT, ZERO)))
         forecast = Slots.idle(fleet, self.most_slots, self.fields.estimates, False) if self.view.backlogs else None
         state = State(
             stream=own,
@@ -112,7 +111,7 @@ class Events:
             soonest=Node(ZERO, NOT_DUE),
             discipline=self.discipline.init(fleet, rows),
             queues=Queues(*queues) if fleet.has_queues else None,
-            timers=timers if fleet.has_timers else None,
+            timers=Timers.none(rows) if fleet.has_timers else None,
             retries=fleet.retries and Retries(own.key("jitter"), NOUGHT.plus(fleet.retries.budget_burst), ZERO),
             breaker=fleet.breaker and Breaker(ZERO, ZERO),
             ejection=fleet.ejection and Ejection.none(fleet.ejection, machines),
@@ -156,6 +155,9 @@ class Events:
 
     def step(self, fleet: FleetArrays, state: State, carry: Carry, on_end: OnEnd[Carry]) -> tuple[State, Carry]:
         """An event and then, if that comes next, an arrival. Streams in lanes pay for both in every step anyway."""
+        if state.timers:
+            timers = state.timers.known_until(balancer.next_arrival(fleet, state), state.rows.untouched)
+            state = state._replace(timers=timers)
         event = next_event(fleet, state)
         handles = (event.kind != ARRIVAL) & ~self.is_over(state)
         state, carry = when(handles, lambda both: self._handle(fleet, both[0], event, both[1], on_end), (state, carry))

@@ -13,6 +13,7 @@ from jaxsched.dispatch.engine.loop import Stream
 from jaxsched.dispatch.engine.outages import Outages
 from jaxsched.dispatch.engine.precision import Precise
 from jaxsched.dispatch.engine.tables import NONE, FreeRows
+from jaxsched.dispatch.engine.timers import Timers
 from jaxsched.dispatch.engine.usage import Activity, Usage
 from jaxsched.dispatch.engine.view import Finished
 from jaxsched.dispatch.workloads.jobs import Job
@@ -74,13 +75,6 @@ class Queues(NamedTuple):
     first_at_balancer: Any
     at_balancer: Any  # attempts
     entries: Any  # so far; it may wrap around
-
-
-class Timers(NamedTuple):
-    """Each attempt's next timeout, or the moment of its retry."""
-
-    heaps: Heaps
-    first: Node
 
 
 class Retries(NamedTuple):
