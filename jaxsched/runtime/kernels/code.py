@@ -45,6 +45,7 @@ class Code:
         self.depth = 0  # of loops around this point
         self.has_vectors = lanes > 1  # or has loops that LLVM may turn into vectors, where time is spent
         self.known: ChainMap[Any, Value] = ChainMap()  # values that are computed on every path to this point
+        self.changed_from: dict[str, tuple[Value, Value | None]] = {}  # values that equal another outside a mask
         self._numbers = itertools.count()
 
     def name(self, prefix: str = "%v") -> str:
@@ -113,6 +114,13 @@ class Code:
         varying = condition.varying or yes.varying or no.varying
         operands = self.typed(condition), self.typed(yes, varying), self.typed(no, varying)
         return self.compute(f"select {', '.join(operands)}", yes.dtype, varying)
+
+    def blend(self, mask: Value | None, new: Value, old: Value) -> Value:
+        """`select`, which is left out if branches under this `mask` made `new` from `old`, and so have done it."""
+        value = new
+        while value != old and self.changed_from.get(value.text, (old, False))[1] == mask:
+            value = self.changed_from[value.text][0]
+        return new if value == old else self.select(mask, new, old)
 
     def both(self, a: Value | None, b: Value | None) -> Value | None:
         return self.binary("and", a, b) if a and b else a or b

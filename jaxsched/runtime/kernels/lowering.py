@@ -92,14 +92,17 @@ def _branch(scope: Scope, step: Step) -> None:
             if block.outputs[place] is step.outputs[place].source:
                 results[place] = scalars[place]
             else:
-                results[place] = code.select(mask if which.varying else None, value, scalars[place])
+                results[place] = code.blend(mask if which.varying else None, value, scalars[place])
         return list(results.values())
 
+    before = scalars
     for number, block in enumerate(step.blocks):
         taken = code.binary("icmp eq", which, constant(number))
         mask = code.both(scope.mask, taken) if which.varying else scope.mask
         runs = code.any_lane(mask if mask and which.varying else taken)
         scalars = dict(zip(scalars, code.when(runs, partial(run, block, mask), list(scalars.values())), strict=True))
+    if which.varying:
+        code.changed_from |= {new.text: (before[at], scope.mask) for at, new in scalars.items() if new != before[at]}
     scope.values |= {step.outputs[place]: home for place, home in homes.items()}
     scope.values |= {step.outputs[place]: filled(step.outputs[place].shape, one) for place, one in scalars.items()}
 
@@ -134,7 +137,7 @@ def _loop(scope: Scope, step: Step) -> None:
     def once(carried: list[Value]) -> list[Value]:
         results = _finish(inner(body, carried), body, homes)
         following = [
-            code.select(running if diverges and varying else None, results[place], old)
+            code.blend(running if diverges and varying else None, results[place], old)
             for (place, varying), old in zip(slots, carried[1:], strict=True)
         ]
         return [running if diverges else carried[0], *following]

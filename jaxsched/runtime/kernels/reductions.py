@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxsched.runtime.kernels.arrays import ON_ARRAYS, ZERO, merged, without
-from jaxsched.runtime.kernels.code import BOOL, Code, Index, Value, constant
+from jaxsched.runtime.kernels.code import Code, Index, Value, constant
 from jaxsched.runtime.kernels.elementwise import ELEMENTWISE, compare, convert
 from jaxsched.runtime.kernels.memory import Array, row_from
 from jaxsched.runtime.kernels.program import Var
@@ -66,15 +66,16 @@ def _reduction(scope: Scope, out: Var, x: Array, axes: Sequence[int], reduce: Ca
 def _search(code: Code, combine: str, shape: Sequence[int], at: Element, worst: Value) -> tuple[Value, Value, Value]:
     """The extreme and its first place, passing over NaNs, and whether there was one. No step waits for that test."""
 
-    def visit(index: Index, best: Value, place: Value, clean: Value) -> list[Value]:
+    def visit(index: Index, best: Value, place: Value, nan: Value) -> list[Value]:
         value = at(index)
         better = compare("lt" if combine == "min" else "gt", code, value, best)
-        clean = code.binary("and", clean, compare("eq", code, value, value))
-        return [code.select(better, value, best), code.select(better, index[-1], place), clean]
+        if value.dtype.kind == "f":  # a sum of magnitudes is NaN only if a term is
+            nan = code.binary("fadd", nan, code.intrinsic("fabs", value))
+        return [code.select(better, value, best), code.select(better, index[-1], place), nan]
 
-    starts = (code.spread(start, worst.varying) for start in (worst, ZERO, constant(True, BOOL)))
-    best, place, clean = code.fold(shape, visit, *starts)
-    return best, place, ELEMENTWISE["not"](code, clean)
+    starts = (code.spread(start, worst.varying) for start in (worst, ZERO, constant(0, worst.dtype)))
+    best, place, nan = code.fold(shape, visit, *starts)
+    return best, place, compare("ne", code, nan, nan)
 
 
 def _reduce(combine: str, scope: Scope, out: Var, x: Array, axes: Sequence[int], **_: Any) -> Array:
