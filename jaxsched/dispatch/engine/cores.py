@@ -52,7 +52,9 @@ def _slowdown(running: Array, slots: Array) -> Array:
 def _caught_up(fleet: FleetArrays, state: Running, visit: Visit) -> Visited:
     running, service, first_done = get(state.load, visit.machine)
     slots = get(fleet.slots, visit.machine)
-    service = service.plus(visit.elapsed * (slots.astype(jnp.float32) / jnp.maximum(running, slots).astype(jnp.float32)))
+    service = service.plus(
+        visit.elapsed * (slots.astype(jnp.float32) / jnp.maximum(running, slots).astype(jnp.float32))
+    )
     return Visited(running, select(running > 0, service, NOUGHT), state.marks, state.marks.node(first_done))
 
 
