@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = ("eval", "figures", "train")
 PAGE = r"docs/[\w-]+\.md"
 OUR_SPAN = r"(?<![^\s(\[])`((?:--|(?:jaxsched|compare|size|sweep|solve|train|export|calibrate) )[^`]*)`"
+OTHER_PROGRAMS = {"--gpus-per-task", "--enable-expert-parallel"}  # flags of Slurm and vLLM
 LINK = r"\]\((?!http)([^)#]*)#?([^)]*)\)"
 
 
@@ -78,8 +79,8 @@ def flags_of(command):
 
 def test_the_flags_in_the_text_exist():
     """A span of code that starts with a flag, or with our command, holds only flags of ours or of our scripts."""
-    known = flags_of(typer.main.get_command(app)) | {"--help"}
-    known |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)', "".join(code_of(*SCRIPTS).values())))
+    known = flags_of(typer.main.get_command(app)) | OTHER_PROGRAMS | {"--help"}
+    known |= {f"--{name}" for name in re.findall(r'"(?:--)?([\w-]+)"', "".join(code_of(*SCRIPTS).values()))}
     spans = [(page.name, span) for page in PAGES for span in re.findall(OUR_SPAN, page.read_text(encoding="utf-8"))]
     used = {(page, flag) for page, span in spans for flag in re.findall(r"(?<!\S)--[a-z][\w-]*", span)}
     assert used and {(page, flag) for page, flag in used if flag not in known} == set()
