@@ -27,9 +27,29 @@ def _identity(combine: str, dtype: np.dtype) -> Value:
     return constant(limits[combine == "min"], dtype)
 
 
+def _float_extreme(scope: Scope, combine: str, shape: Sequence[int], at: Element, start: Value) -> Value:
+    """The least or greatest float, found among integers of the same order, whose loop LLVM can vectorize."""
+    code, whole = scope.code, np.dtype(f"i{start.dtype.itemsize}")
+    limits = np.iinfo(whole)
+
+    def flipped(bits: Value) -> Value:
+        """Negative floats fall as their bits rise. This is its own inverse."""
+        is_negative = compare("lt", code, bits, constant(0, whole))
+        return code.select(is_negative, code.binary("xor", bits, constant(limits.max, whole)), bits)
+
+    def key(value: Value) -> Value:
+        winner = constant(limits.min if combine == "min" else limits.max, whole)  # each is the key of a NaN
+        return code.select(compare("ne", code, value, value), winner, flipped(code.cast("bitcast", value, whole)))
+
+    best = _combined(scope, combine, shape, lambda index: key(at(index)), _identity(combine, whole))
+    return code.cast("bitcast", flipped(best), start.dtype)
+
+
 def _combined(scope: Scope, combine: str, shape: Sequence[int], at: Element, start: Value) -> Value:
     """The elements of a shape, combined. The order is the same for any number of lanes and any padding with zeros."""
     code, operation = scope.code, partial(ELEMENTWISE[combine], scope.code)
+    if combine in ("min", "max") and start.dtype.kind == "f" and shape and math.prod(shape) > SHORT:
+        return _float_extreme(scope, combine, shape, at, start)
     if not (combine == "add" and start.dtype.kind == "f" and shape and shape[-1] > PARTIAL_SUMS):
         return code.fold(shape, lambda index, total: [operation(total, at(index))], start)[0]
     # Interleaved partial sums round less, and a single stream can add them in one vector.
