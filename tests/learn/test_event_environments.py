@@ -135,7 +135,7 @@ def test_mistakes_are_named():
         ({"inputs": "raw"}, "inputs must be one of bounded, balancer"),
         ({"room": 0}, "room must be"),
         ({"reward": lambda job: -job.ttft}, "only an LLM fleet's jobs have"),
-        ({"fleet": REPLICAS}, "needs requests with tokens"),
+        ({"fleet": REPLICAS}, "needs tokens"),
     ]:
         with pytest.raises(js.InputError, match=message):
             js.PureDispatchEnv(**options)

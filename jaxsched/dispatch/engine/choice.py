@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsched.dispatch.analysis.load import check_suited
 from jaxsched.dispatch.engine.cores import Cores
 from jaxsched.dispatch.engine.discipline import Discipline
 from jaxsched.dispatch.engine.events import Events
@@ -44,13 +45,7 @@ def engine_for(
             "these jobs have widths, estimates or several tasks, which only compare, size, sweep and the agent `queue` "
             "take; --no-widths reads a log without the first two"
         )
-    if source.has_tokens and not fleet.is_llm:
-        raise InputError('these jobs have tokens and no length, so they need a fleet with discipline = "llm"')
-    if fleet.is_llm and not source.has_tokens:
-        raise InputError(
-            'discipline = "llm" needs requests with tokens: for a trace --column input_tokens=NAME and --column '
-            "output_tokens=NAME, and otherwise --input-tokens and --output-tokens"
-        )
+    check_suited(source, fleet)
     view = View(
         tracks_jobs=tracks_jobs,
         backlogs="backlog" in reads and not fleet.is_llm,

@@ -46,6 +46,10 @@ class Example(NamedTuple):
     words: str
 
 
+class Unchecked:
+    """Marks a key that holds an object of ours, which was checked when it was made."""
+
+
 class Key(NamedTuple):
     annotation: Any
     default: Any  # MISSING for a key that must be given
@@ -137,7 +141,7 @@ class Table:
     def __post_init__(self) -> None:
         keys = keys_of(type(self))
         for name, key in keys.items():
-            if getattr(self, name) is not key.default:
+            if getattr(self, name) is not key.default and not key.marks(Unchecked):
                 object.__setattr__(self, name, _checked(name, getattr(self, name), key))
         changes = self.changes()
         for name in changes:

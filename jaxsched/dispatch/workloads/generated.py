@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from jaxsched.dispatch.model.checks import MAX_JOBS, MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JOBS, check_number
+from jaxsched.dispatch.model.schema import Needs, Share, Table, Unchecked, between
 from jaxsched.dispatch.workloads import arrivals
 from jaxsched.dispatch.workloads.custom import JobFunction, UserJobs, call
 from jaxsched.dispatch.workloads.graphs import Graphs, length_bits
@@ -28,6 +29,8 @@ from jaxsched.runtime.kernels.call import kernel
 DAY = 86_400.0
 MAX_PREFIXES = MAX_CLIENTS = 100_000
 TOKEN_FIELDS = ("input_tokens", "output_tokens", "tokens_cv", "prefixes", "prefix_tokens")
+Tokens = Annotated[float | None, between(1, MAX_TOKENS)]
+FOR_TOKENS = Needs("input_tokens")
 
 
 def _normal(bits: Array, cv: Array) -> Array:
@@ -130,7 +133,7 @@ class DefaultDeadline(float):
 
 
 @dataclass(frozen=True)
-class Workload:
+class Workload(Table):
     """Poisson streams of `jobs` jobs at `rate` a second; the defaults are the AIRL paper's.
 
     `mix` gives each job type's share. `lengths` is normal, exponential, lognormal or pareto, with mean `mean_length`
@@ -150,60 +153,52 @@ class Workload:
     "fork-join:8" may be given as text, and its tasks' lengths are drawn like those of jobs.
     """
 
-    rate: float = 25.0
-    jobs: int = DefaultJobs(8000)
-    mix: Mapping[str, float] = field(default_factory=lambda: {"io": 0.5, "compute": 0.5})
-    deadline: float | None = DefaultDeadline(0.25)
+    rate: Annotated[float, between(1e-7, 1e9)] = 25.0
+    jobs: Annotated[int, between(1, MAX_JOBS)] = DefaultJobs(8000)
+    mix: Mapping[str, Share] = field(default_factory=lambda: {"io": 0.5, "compute": 0.5})
+    deadline: Annotated[float, between(1e-9, MAX_SECONDS)] | None = DefaultDeadline(0.25)
     lengths: str = "normal"
-    mean_length: float = 0.2
+    mean_length: Annotated[float, between(1e-9, 1e6)] = 0.2
     length_cv: float | None = None
-    burstiness: float = 1.0
+    burstiness: Annotated[float, between(1, 1e4)] = 1.0
     _: KW_ONLY
-    burst_jobs: float | None = None
-    cycle_amplitude: float = 0.0
-    cycle_seconds: float = DAY
-    generator: UserJobs | None = field(default=None, repr=False)  # set by `of`
-    input_tokens: float | None = None
-    output_tokens: float | None = None
-    tokens_cv: float = 1.0
-    prefixes: int = 0
-    prefix_tokens: int = 0
-    token_table: TokenTable | None = None  # set by `of_tokens`
-    concurrency: int | None = None
-    graphs: Graphs | None = None
+    burst_jobs: Annotated[float | None, between(2, 1e6)] = None
+    cycle_amplitude: Annotated[float, between(0, 0.95)] = 0.0
+    cycle_seconds: Annotated[float, between(1e-9, 1e15)] = DAY
+    generator: Annotated[UserJobs | None, Unchecked()] = field(default=None, repr=False)  # set by `of`
+    input_tokens: Annotated[Tokens, Needs("output_tokens")] = None
+    output_tokens: Annotated[Tokens, FOR_TOKENS] = None
+    tokens_cv: Annotated[float, between(0, 10), FOR_TOKENS] = 1.0
+    prefixes: Annotated[int, between(0, MAX_PREFIXES), FOR_TOKENS, Needs("prefix_tokens")] = 0
+    prefix_tokens: Annotated[int, between(0, MAX_TOKENS), FOR_TOKENS, Needs("prefixes")] = 0
+    token_table: Annotated[TokenTable | None, Unchecked()] = None  # set by `of_tokens`
+    concurrency: Annotated[int | None, between(1, MAX_CLIENTS)] = None
+    graphs: Annotated[Graphs | None, Unchecked()] = None
 
     def __post_init__(self) -> None:
-        check_number("rate", self.rate, 1e-7, 1e9)
-        check_number("jobs", self.jobs, 1, MAX_JOBS, whole=True)
-        check_number("mean_length", self.mean_length, 1e-9, 1e6)
-        check_number("burstiness", self.burstiness, 1, 1e4)
-        if self.burst_jobs is not None:
-            check_number("burst_jobs", self.burst_jobs, 2, 1e6)
-            if self.burstiness == 1:
-                raise InputError("burst_jobs needs a burstiness over 1, the rate in bursts over that in lulls")
-        check_number("cycle_amplitude", self.cycle_amplitude, 0, 0.95)
-        check_number("cycle_seconds", self.cycle_seconds, 1e-9, 1e15)
+        super().__post_init__()
+        if self.burst_jobs is not None and self.burstiness == 1:
+            raise InputError("burst_jobs needs a burstiness over 1, the rate in bursts over that in lulls")
         if self.cycle_amplitude:
             check_number("the jobs in a cycle, rate x cycle_seconds,", round(self.rate * self.cycle_seconds), 100, 2e9)
         elif self.cycle_seconds != DAY:
             raise InputError("cycle_seconds needs a cycle_amplitude over 0, such as 0.5")
-        if self.deadline is not None:
-            check_number("deadline", self.deadline, 1e-9, MAX_SECONDS)
         if self.lengths not in LENGTHS:
             raise InputError(f"lengths must be one of {', '.join(LENGTHS)}, not {self.lengths!r}")
         if self.length_cv is not None:
             check_number(f"length_cv of {self.lengths} lengths", self.length_cv, *LENGTHS[self.lengths].cv_range)
         check_number("the number of job types", len(self.mix), 1, 64, whole=True)
-        for name, share in self.mix.items():
-            check_number(f"the share of {name} jobs", share, 0, 1)
         if not math.isclose(sum(self.mix.values()), 1, abs_tol=0.011):
             raise InputError(f"the shares of the job types must add up to 1, not {sum(self.mix.values()):g}")
-        self._check_tokens()
+        if self.input_tokens is not None and self.prefix_tokens > self.input_tokens - 1:
+            raise InputError(f"prefix_tokens are a part of input_tokens, so they must be under {self.input_tokens:g}")
+        if self.prefixes and self.token_table:
+            raise InputError("prefixes are for log-normal counts; to replay shared prefixes, use a log with hash_ids")
+        if self.concurrency and (self.rate, self.burstiness, self.cycle_amplitude) != (Workload.rate, 1, 0):
+            raise InputError("with a concurrency, jobs are sent as others end; give no rate, bursts or cycle")
+        if isinstance(self.deadline, DefaultDeadline) and (self.has_tokens or self.graphs is not None):
+            object.__setattr__(self, "deadline", None)  # it suits only the paper's jobs
         self._check_graphs()
-        if self.concurrency is not None:
-            check_number("concurrency", self.concurrency, 1, MAX_CLIENTS, whole=True)
-            if (self.rate, self.burstiness, self.cycle_amplitude) != (Workload.rate, 1, 0):
-                raise InputError("with a concurrency, jobs are sent as others end; give no rate, bursts or cycle")
 
     def _check_graphs(self) -> None:
         if isinstance(self.graphs, str):
@@ -212,30 +207,8 @@ class Workload:
             return
         if self.has_tokens or self.generator:
             raise InputError("task graphs go with built-in lengths, and not with tokens or a generator")
-        if isinstance(self.deadline, DefaultDeadline):
-            object.__setattr__(self, "deadline", None)
         if not self.graphs.is_shape:
             object.__setattr__(self, "mean_length", max(float(self.graphs.critical_path.mean()), 1e-9))
-
-    def _check_tokens(self) -> None:
-        if self.input_tokens is None or self.output_tokens is None:
-            for name in TOKEN_FIELDS:
-                if getattr(self, name) != getattr(Workload, name):
-                    raise InputError(
-                        f"with {name} the jobs are LLM requests, which need input_tokens and output_tokens"
-                    )
-            return
-        if isinstance(self.deadline, DefaultDeadline):  # it suits the paper's jobs, and no language model
-            object.__setattr__(self, "deadline", None)
-        check_number("input_tokens", self.input_tokens, 1, MAX_TOKENS)
-        check_number("output_tokens", self.output_tokens, 1, MAX_TOKENS)
-        check_number("tokens_cv", self.tokens_cv, 0, 10)
-        check_number("prefixes", self.prefixes, 0, MAX_PREFIXES, whole=True)
-        check_number("prefix_tokens, a part of input_tokens,", self.prefix_tokens, 0, self.input_tokens - 1, whole=True)
-        if self.prefixes and self.token_table:
-            raise InputError("prefixes are for log-normal counts; to replay shared prefixes, use a log with hash_ids")
-        if bool(self.prefixes) != bool(self.prefix_tokens):
-            raise InputError("prefixes and prefix_tokens go together: how many there are, and how long each is")
 
     @classmethod
     def of(
@@ -283,7 +256,7 @@ class Workload:
         )
 
     def settings(self) -> dict[str, Any]:
-        """The fields as plain data, for a run's record. Unused features are left out, as in older records."""
+        """The fields as plain data, for a run's record. Unused features are left out."""
         settings = {name: value for name, value in vars(self).items() if name != "generator"} | {"mix": dict(self.mix)}
         del settings["token_table"], settings["rate" if self.concurrency else "concurrency"]
         del settings["graphs"]
