@@ -53,6 +53,7 @@ TRACE_ONLY = (
     "column",
     "time_unit",
     "date_format",
+    "time_zone",
     "window",
     "where",
     "no_header",
@@ -121,6 +122,7 @@ class WorkloadFlags:
     block_tokens: Annotated[int | None, option("Trace: tokens for each of the hash_ids. Default: 512.", "N")] = None
     time_unit: Annotated[str | None, option("Trace: of numeric arrivals.", "s|ms|us|ns|days")] = None
     date_format: Annotated[str | None, option("Trace: a strptime format, for ambiguous dates.", "FORMAT")] = None
+    time_zone: Annotated[str | None, option("Trace: of dates without an offset, such as UTC.", "ZONE")] = None
     window: Annotated[str | None, option("Trace: only these seconds after the first arrival.", "START:END")] = None
     served_by: Annotated[
         str | None, option("Trace: the fleet that gave its response times, or none if they are pure work.", "SPEC")
@@ -176,7 +178,8 @@ class WorkloadFlags:
         from jaxsched.formats.token_table import read_token_table
 
         self.refuse(("input_tokens", "output_tokens", "tokens_cv"), "and the file both give token counts; pass one")
-        self.refuse(("time_unit", "date_format", "window", "block_tokens", "served_by"), "is for replaying a log")
+        of_replays = ("time_unit", "date_format", "time_zone", "window", "block_tokens", "served_by")
+        self.refuse(of_replays, "is for replaying a log")
         options = TableOptions(self.format, self.pattern, not self.no_header, self.where or ())
         table, skipped = read_token_table(path, pairs("--column", self.column or [], "ROLE=NAME"), options)
         others = f", without {skipped:,} that lack a count or were left out" * bool(skipped)
@@ -201,6 +204,7 @@ class WorkloadFlags:
                 pairs("--column", self.column or [], "ROLE=NAME"),
                 time_unit=self.time_unit,
                 date_format=self.date_format,
+                time_zone=self.time_zone,
                 speed=self.speed,
                 deadline=self.deadline,
                 where=self.where or (),

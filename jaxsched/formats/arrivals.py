@@ -1,9 +1,6 @@
 """A log's time stamps as arrivals: spread out where they were rounded, and refused where they cannot be right."""
 
-from collections.abc import Iterator
-
 import numpy as np
-import pandas as pd
 
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import Column, matches
@@ -11,11 +8,6 @@ from jaxsched.formats.instants import Instants
 from jaxsched.formats.times import in_words
 
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
-# A zone for each of the widespread rules on when, by the local clock, daylight saving begins and ends.
-CHANGING_ZONES = (
-    *("America/New_York", "America/Santiago", "Europe/London", "Europe/Berlin", "Europe/Athens"),
-    *("Asia/Jerusalem", "Africa/Cairo", "Australia/Sydney", "Pacific/Auckland"),
-)
 MANY = 100  # rows, from which ties are taken as a sign of rounding
 
 
@@ -63,37 +55,3 @@ def check_span(column: Column, stamps: Instants, unit_known: bool) -> None:
             raise column.fault(stray, f"is {in_words(gap)} from the other jobs; mend it, or skip it with --where")
     if span > 5 * YEAR and not unit_known and stamps.first is None:
         raise InputError(f"{column.path}: in seconds, {column.name} spans {in_words(span)}; pass --time-unit")
-
-
-def _clock_changes(first: pd.Timestamp, span: float) -> Iterator[tuple[float, bool]]:
-    """The hours that some zone's clocks change in: the seconds from `first` to each, and whether it is repeated."""
-    hours = pd.date_range(first.floor("h"), first + pd.Timedelta(seconds=span), freq="h")
-    for zone in CHANGING_ZONES:
-        odd = hours[hours.tz_localize(zone, ambiguous="NaT", nonexistent="NaT").isna()]
-        repeated = odd.tz_localize(zone, ambiguous="NaT", nonexistent="shift_forward").isna()
-        yield from zip((odd - first).total_seconds(), repeated, strict=True)
-
-
-def check_clock(column: Column, stamps: Instants) -> None:
-    """Refuse dates without offsets that show a clock change, which doubles an hour's load or adds an idle hour."""
-    if stamps.first is None or stamps.first.tz:
-        return
-    seconds = stamps.seconds
-
-    def within(start: float, length: float = HOUR) -> np.ndarray:
-        return (seconds >= start) & (seconds < start + length)
-
-    for start, is_repeated in _clock_changes(stamps.first, seconds.max()):
-        inside = within(start)
-        if is_repeated:
-            back = np.diff(seconds, prepend=0) <= -600
-            usual = max(within(start + shift).sum() for shift in (-DAY, -HOUR, HOUR, DAY))
-            is_doubled = usual > 0 and inside.sum() > max(1.5 * usual, usual + 4 * np.sqrt(2 * usual))
-            shows = inside * (is_doubled or (back.any() and inside[back].all()))
-            why = "is in an hour that the log has twice, as when the clocks go back"
-        else:
-            before, after = within(start - HOUR / 2, HOUR / 2), within(start + HOUR, HOUR / 2)
-            shows = after * (not inside.any() and min(before.sum(), after.sum()) >= 4)
-            why = "follows an hour that the log lacks, as when the clocks go forward"
-        if shows.any():
-            raise column.fault(shows, f"{why}; give the times their offsets from UTC, or use the rows on one side")

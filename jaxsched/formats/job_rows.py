@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.errors import InputError
-from jaxsched.formats import arrivals, roles, token_columns
+from jaxsched.formats import arrivals, clocks, roles, token_columns
 from jaxsched.formats.cells import Column, Stacked
 from jaxsched.formats.instants import Instants, instants
 from jaxsched.formats.layouts import STATUS_COLUMNS
@@ -33,6 +33,7 @@ class Reading(NamedTuple):
     block_tokens: int | None
     served_by: Fleet | str | None
     widths: bool = True
+    time_zone: str | None = None
 
 
 class Jobs(NamedTuple):
@@ -46,10 +47,11 @@ class Jobs(NamedTuple):
     spread: bool  # whether they were moved within that step
     arrival: np.ndarray
     seconds: np.ndarray  # each one's length or response, as logged
-    speed: float  # what is left of --speed once the unit is allowed for
+    speed: float  # by which `seconds` is still to be divided: --speed, less any part of it that stated the unit
     delay: np.ndarray  # spent in the proxy before `seconds` began
     queued: np.ndarray  # whether each one waited in the proxy's queue
     skipped: dict[str, int]
+    status: Column | None  # HTTP's
 
 
 def units_a_second(column: Column) -> float:
@@ -70,19 +72,23 @@ def _measured(columns: Mapping[str, Column], how: Reading) -> tuple[np.ndarray, 
     seconds = np.full(len(known), np.nan)
     if known.any():
         stamps = instants(Stacked.of([first.where(known), last.where(known)]), how.time_unit, how.date_format)
-        seconds[known] = np.diff(stamps.seconds.reshape(2, -1), axis=0)[0].round(9)
+        seconds[known] = clocks.elapsed(stamps, how.time_zone).round(9)
         if stamps.dateless and (overnight := seconds < -43200).any():
             raise last.fault(overnight, "is before the start, as after midnight; add the dates")
     return seconds, how.speed
 
 
+def _status(table: Table) -> Column | None:
+    return next((table.column(index) for index in map(table.find, STATUS_COLUMNS) if index in table.cells), None)
+
+
 def _unserved(table: Table, columns: Mapping[str, Column], size: np.ndarray, as_load: bool) -> np.ndarray:
     """The requests that no server worked on. A proxy also names a server that at once refused or shed a request.
 
-    Those that were turned away are part of the load, but their work is unknown, so `as_load` there must be few.
+    Requests that were turned away are load of unknown work, so a log that is read `as_load` may have only a few.
     """
     unserved = columns["server"].missing() if "server" in columns else np.zeros(len(size), bool)
-    for status in (table.column(index) for index in map(table.find, STATUS_COLUMNS) if index in table.cells):
+    if status := _status(table):
         at_once = (size <= AT_ONCE) & ("response" in columns)
         refused = (unserved | at_once) & status.text().isin(["502", "503"]).to_numpy(bool)
         if as_load and refused.sum() > max(5, 0.01 * len(table)):
@@ -115,7 +121,7 @@ def _jobs_only(
 
 
 def jobs_in(table: Table, how: Reading, as_load: bool = True) -> Jobs:
-    """The table's jobs. They are not read `as_load` if they only show what occupied the servers."""
+    """The table's jobs. `as_load` is false for rows that only show what occupied the servers, and are not replayed."""
     if not len(table):
         raise InputError(f"{table.path} has no jobs" + f". {skipped_in_words(table.skipped)}" * bool(table.skipped))
     table = with_arrivals(table, how.columns, TIMING_ROLES)
@@ -136,8 +142,13 @@ def jobs_in(table: Table, how: Reading, as_load: bool = True) -> Jobs:
     found, stamped, size = {role: column.where(used) for role, column in found.items()}, stamped.where(used), size[used]
     stamps = instants(stamped, unit, how.date_format)
     arrivals.check_span(stamped, stamps, bool(unit or how.date_format))
-    arrivals.check_clock(stamped, stamps)
     step = arrivals.resolution(stamped, stamps)
+    if how.time_zone:
+        stamps = clocks.in_zone(stamped, stamps, how.time_zone)
+    else:
+        began = stamps.seconds - size * (timing == "end" and not tokens)
+        stays = np.zeros(len(size)) if tokens else size / speed
+        clocks.check(stamped, stamps, began, stays, not tokens and not found.keys() & {"length", "response"})
     arrival = arrivals.spread(stamps.seconds, step, PREFILL_SECONDS if tokens else size.mean())
     arrival = stamps.seconds if found.keys() & {"job", "parents"} else arrival  # a job's tasks arrive together
     spread, delay, queued = arrival is not stamps.seconds, np.broadcast_to(0.0, len(size)), np.zeros(len(size), bool)
@@ -148,4 +159,5 @@ def jobs_in(table: Table, how: Reading, as_load: bool = True) -> Jobs:
     if "delay" in table.roles:
         delay = table.column(table.roles["delay"]).numbers()[used]
         queued = table.column("queue_time").numbers()[used] > 0.002  # less may be the proxy's own work
-    return Jobs(found, timing, unit, stamps, step, spread, arrival, size, speed, delay, queued, skipped)
+    status = (column := _status(table)) and column.where(used)
+    return Jobs(found, timing, unit, stamps, step, spread, arrival, size, speed, delay, queued, skipped, status)

@@ -14,13 +14,15 @@ from jaxsched.dispatch.analysis.servers import (
     infer_balancer,
     infer_services,
     may_hide_queueing,
+    piled_at_the_top,
     slowdown_in_crowds,
 )
-from jaxsched.dispatch.analysis.work import Service, in_flight, recover
+from jaxsched.dispatch.analysis.work import Service, in_flight, recover, with_remainders
 from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOTS
 from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.errors import InputError, counted
 from jaxsched.formats import arrivals
+from jaxsched.formats.cells import Column
 from jaxsched.formats.job_rows import Jobs, Reading, jobs_in
 from jaxsched.formats.layouts import POOL_COLUMNS
 from jaxsched.formats.tables import Table, listed
@@ -29,7 +31,15 @@ from jaxsched.formats.times import in_words
 ENOUGH = 100  # requests, for a log with no queueing to tell what its servers can take
 # The greatest `slowdown_in_crowds` that is accepted: in times that are taken as work, and in recovered work.
 TOLERATED, TOLERATED_AFTER = 1.05, 1.25
+MOST_CUT_SHORT = 0.1  # the share of requests whose work may be estimated, because they timed out in a queue
 IF_PURE = "or, if the times hold no waiting, pass --served-by none"
+
+
+class Timeouts(NamedTuple):
+    """Requests that ran until the proxy gave up on them, so that only a lower bound on their work is known."""
+
+    jobs: int
+    seconds: float  # that a typical one ran
 
 
 class Served(NamedTuple):
@@ -37,6 +47,7 @@ class Served(NamedTuple):
     note: str
     fleet: Fleet | None = None
     balancer: str | None = None
+    timeouts: Timeouts | None = None
 
 
 def _as_work(path: Path, visits: Visits, obstacle: str) -> Served:
@@ -86,7 +97,7 @@ def _recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray
         services = [Service(cores=one.slots) if one.discipline == "shared" else Service(one.slots) for one in machines]
     else:
         if not (services := infer_services(visits) or []):
-            why = "it is short or its servers are always crowded, so it cannot tell how many cores they have"
+            why = "it is short or its servers are always crowded, so it cannot tell how many cores or workers they have"
             raise InputError(f"{path}: {why}; state the servers with --served-by FLEET {IF_PURE}")
         alike = {kind: np.array([one == kind for one in services])[visits.server] for kind in set(services)}
         kinds = {kind: _machine(kind, present[rows], held[rows]) for kind, rows in alike.items()}
@@ -131,6 +142,26 @@ def _check_one_pool(table: Table, server: str) -> None:
             )
 
 
+def _with_timeouts(table: Table, served: Served, response: np.ndarray, status: Column | None, speed: float) -> Served:
+    """Complete the work of requests that were given up on after waiting. `speed` is that of the slowest server."""
+    if status:  # 499 is nginx's for a client that left
+        timed_out, given_up = (status.text().isin(codes).to_numpy(bool) for codes in (["504"], ["504", "499"]))
+    else:
+        timed_out, given_up = np.zeros(len(response), bool), piled_at_the_top(response)
+    waited = served.work < 0.9 * speed * response
+    if (ran := timed_out & ~waited).any():
+        served = served._replace(timeouts=Timeouts(int(ran.sum()), float(np.median(served.work[ran]))))
+    if (cut_short := given_up & waited).sum() <= (0 if status else max(5, 0.005 * len(response))):
+        return served
+    if cut_short.sum() > max(5, MOST_CUT_SHORT * len(response)):
+        raise InputError(
+            f"{table.path}: {cut_short.mean():.0%} of the requests timed out on crowded servers, so their work is "
+            "unknown; use a log of a calmer period"
+        )
+    note = f" That of {counted(int(cut_short.sum()), 'request')} cut short by a timeout is estimated from the others."
+    return served._replace(work=with_remainders(served.work, cut_short), note=served.note + note)
+
+
 def served_work(table: Table, jobs: Jobs, how: Reading) -> Served:
     """The work in the jobs' response times."""
     fleet, rows = how.served_by if isinstance(how.served_by, Fleet) else None, jobs.columns[jobs.timing].rows
@@ -160,4 +191,6 @@ def served_work(table: Table, jobs: Jobs, how: Reading) -> Served:
         served = _as_work(table.path, visits, obstacle)._replace(work=jobs.seconds)
     else:
         served = _recovered(table.path, visits, fleet, held=jobs.queued)
-    return served._replace(work=served.work[np.isin(jobs.columns[jobs.timing].rows, rows)])
+    kept = np.isin(jobs.columns[jobs.timing].rows, rows)
+    served, status = served._replace(work=served.work[kept]), jobs.status and jobs.status.where(kept)
+    return _with_timeouts(table, served, jobs.seconds[kept], status, min(g.speed for g in fleet.groups) if fleet else 1)

@@ -15,7 +15,7 @@ from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS
 from jaxsched.dispatch.workloads.trace import Trace, in_order_of_arrival
 from jaxsched.errors import InputError, printable
-from jaxsched.formats import roles, token_columns
+from jaxsched.formats import clocks, roles, token_columns
 from jaxsched.formats.cells import MISSING, Column
 from jaxsched.formats.fleets import read_fleet
 from jaxsched.formats.instants import Instants
@@ -101,6 +101,8 @@ def _trace(table: Table, how: Reading) -> Trace:
             trace = Trace.of(jobs.arrival, length, codes, deadline, types=types)
     except InputError as error:
         raise InputError(f"{table.path}: {error}") from error
+    if served and served.timeouts:
+        origin["timeouts"] = {"jobs": served.timeouts.jobs, "length": served.timeouts.seconds / jobs.speed}
     if served and served.fleet and not tasks:
         logged = (jobs.delay + jobs.seconds)[in_order_of_arrival(jobs.arrival, jobs.seconds >= 0)]
         trace = replace(trace, served_by=served.fleet, measured_response=logged)
@@ -110,6 +112,19 @@ def _trace(table: Table, how: Reading) -> Trace:
     origin |= {"block_tokens": block_tokens} if requests and requests.hashes else {}
     origin |= {name: value for name, value in table.facts.items() if name != "epoch"}
     return replace(trace, skipped=sum(jobs.skipped.values()), notes=[*notes, *trace.notes], origin=origin)
+
+
+def _columns_to_read(given: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The names by which a header is recognized, and others that are read if the table has them."""
+    unread: Sequence[str] = ()
+    if "length" in given:
+        unread = (*TOKEN_ROLES, "response")
+    elif given.keys() & TOKEN_ROLES:
+        unread = ("response", "server")
+    helpful = [role for role in ("response", "server") if role not in unread]
+    helpful += [*TASK_COLUMNS, *STATUS_COLUMNS, *roles.DATE_COLUMNS]
+    known = [role for role in ROLES if role not in (*given, *unread, *helpful)] + [*roles.METRIC_COLUMNS]
+    return known + [part for name in given.values() for part in (name, *re.split("[+,]", name))], helpful
 
 
 def read_trace(
@@ -127,6 +142,7 @@ def read_trace(
     block_tokens: int | None = None,
     served_by: Fleet | str | Path | None = None,
     widths: bool = True,
+    time_zone: str | None = None,
 ) -> Trace:
     """Read a log of jobs. docs/traces.md describes the formats.
 
@@ -148,12 +164,15 @@ def read_trace(
         served_by: The fleet whose response times the log holds, as a `Fleet` or as --fleet takes it; or "none" if the
             times are pure work. By default it is inferred from the log.
         widths: If False, widths and estimates are not read, so that every job needs one slot.
+        time_zone: That of dates without an offset, such as Europe/Berlin or UTC, for a log across a clock change.
     """
     path, given = Path(path), {role: str(name) for role, name in (columns or {}).items()}
     if unknown := given.keys() - ROLES:
         raise InputError(f"{min(unknown)!r} is not a column's role; the roles are {', '.join(ROLES)}")
     if time_unit not in (None, *PER_SECOND):
         raise InputError(f"--time-unit must be one of {', '.join(PER_SECOND)}, not {time_unit!r}")
+    if time_zone is not None:
+        clocks.check_zone(time_zone)
     check_number("speed", speed, 1e-12, 1e18)
     if deadline is not None:
         check_number("deadline", deadline, 1e-9, 1e9)
@@ -161,28 +180,16 @@ def read_trace(
         check_number("block_tokens", block_tokens, 1, MAX_TOKENS, whole=True)
     if served_by is not None and served_by != "none" and not isinstance(served_by, Fleet):
         served_by = read_fleet(str(served_by))
-    unread = (
-        [*TOKEN_ROLES, "response"]
-        if "length" in given
-        else ["response", "server"]
-        if given.keys() & TOKEN_ROLES
-        else []
-    )
-    helpful = [
-        *(role for role in ("response", "server") if role not in unread),
-        *TASK_COLUMNS,
-        *STATUS_COLUMNS,
-        *roles.DATE_COLUMNS,
-    ]
-    known = [role for role in ROLES if role not in (*given, *unread, *helpful)] + [*roles.METRIC_COLUMNS]
-    known += [part for name in given.values() for part in (name, *re.split("[+,]", name))]
+    known, helpful = _columns_to_read(given)
+    how = Reading(given, time_unit, date_format, speed, deadline, block_tokens, served_by, widths, time_zone)
     options = TableOptions(format, pattern, header, where)
     with keeping_warnings() as warned:
         limits = {"max_rows": MAX_TRACE_JOBS, "max_text": MAX_TEXT}
         table = read_table(path, known, options, only_known=True, helpful=helpful, **limits)
-        trace = _trace(table, Reading(given, time_unit, date_format, speed, deadline, block_tokens, served_by, widths))
+        trace = _trace(table, how)
     origin = {"trace": printable(path.name), **trace.origin, "date_format": date_format}
     origin |= {"speed": speed, "deadline": deadline} | ({"pattern": pattern} if pattern else {})
+    origin |= {"time_zone": time_zone} if time_zone else {}
     return replace(trace, origin=origin | ({"warnings": [f"{text}." for text in warned]} if warned else {}))
 
 

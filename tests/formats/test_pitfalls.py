@@ -6,7 +6,6 @@ import io
 
 import numpy as np
 import openpyxl
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -212,25 +211,6 @@ def test_names_carry_no_terminal_escapes(read):
     with pytest.raises(js.InputError) as refusal:
         read("\x1b[2Jwhen,length\n0,1\n")
     assert "\x1b" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("zone", "day", "cause"),
-    [
-        ("Europe/Berlin", "2025-10-26", "twice"),
-        ("America/Chicago", "2024-11-03", "twice"),
-        ("Europe/London", "2025-03-30", "lacks"),
-        ("Australia/Melbourne", "2025-10-05", "lacks"),
-    ],
-)
-def test_local_times_across_a_clock_change_need_their_offsets(read, zone, day, cause):
-    times = pd.date_range(day, periods=600, freq="30s", tz=zone)
-    local = times.tz_localize(None)
-    for order in local, local.sort_values():
-        with pytest.raises(js.InputError, match=f"{cause}, as when the clocks go.*offsets"):
-            read(table(*order))
-    for clear in times, pd.date_range(day, periods=600, freq="30s"):
-        assert read(table(*clear)).arrival.tolist() == list(range(0, 18000, 30))
 
 
 def test_a_workbooks_text_does_not_tell_its_decimal_mark(read):

@@ -1,7 +1,7 @@
 """What a log tells of the servers that made it: their workers or cores, their balancer, and whether requests queued."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +10,18 @@ from jaxsched.dispatch.analysis.work import Service, in_flight, recover
 
 SAMPLE = 30_000  # requests from which a service is inferred
 OWN_SERVICE = 200  # A server with this many requests may be found to differ from the others.
+FEW = 30  # requests are an example of a format, too few to tell services apart, and are taken as they seem
 WINDOWS = (20, 100)  # numbers of requests over which a drifting scale of the work is averaged
-# These three are in units of log likelihood.
+# These four are in units of log likelihood.
 EVIDENCE = 5.0  # needed to believe in a limit
 EVIDENCE_PER_CHANGE = 0.003  # needed besides, for each request whose work the limit changes
+RULED_OUT = 6.0  # by which a service must trail the likeliest, as the estimates err by several units
 OVERTAKING = 6.0  # the penalty for a request that jumped a FIFO queue
 SIGNIFICANT = 3.0  # standard errors
-UNDECIDED = 1.25  # Two services that are about as likely may differ in their work by at most this factor.
+UNDECIDED = 1.1  # Two services that are about as likely may differ in their work by at most this factor.
 # Shares of a response that is taken as work: a log must rule out the first, and must not prove the second.
-MOST_WAITING, SOME_WAITING = 0.35, 0.05
+MOST_WAITING, SOME_WAITING = 0.2, 0.05
+STRETCH = 20  # mean responses: longer than queues remember, and shorter than a fleet keeps its size
 
 
 class Visits(NamedTuple):
@@ -82,6 +85,12 @@ class _Fit(NamedTuple):
     at_full_speed: float  # the share of the requests that ended so
 
 
+def piled_at_the_top(response: np.ndarray) -> np.ndarray:
+    """Which responses share the longest time, as when a timeout ended them. If very many do, it is their work."""
+    longest = response >= 0.99 * np.quantile(response, 0.999)
+    return longest & (longest.mean() < 0.3)
+
+
 def _fitter(visits: Visits) -> Callable[[Service], _Fit]:
     """A function that tells how well a service explains these visits.
 
@@ -91,9 +100,7 @@ def _fitter(visits: Visits) -> Callable[[Service], _Fit]:
     tick, dither = visits.tick, np.random.default_rng(0).uniform(0.5, 1.5, len(visits.end)) * visits.tick
     start, end = (times + dither[::-1] / 100 for times in visits.end_to_end())  # breaks ties at random
     response = end - start
-    # Responses that pile up at the longest time were ended by a timeout, and say nothing of the service.
-    timed_out = response >= 0.99 * np.quantile(response, 0.999)
-    whole = ~timed_out if timed_out.mean() < 0.3 else slice(None)
+    whole = ~piled_at_the_top(response)  # a timeout says nothing of the service
 
     @cache
     def fit(service: Service) -> _Fit:
@@ -145,16 +152,25 @@ def _likeliest(visits: Visits, fit: Callable[[Service], _Fit]) -> Service:
     return max(best, with_best_cores(both.workers), with_best_cores(queued.workers), key=score)
 
 
-def _is_undecided(best: Service, fit: Callable[[Service], _Fit], most: int) -> bool:
-    """Whether another number of cores, up to `most`, may explain the log as well, with clearly more or less work.
+def _is_undecided(best: Service, fit: Callable[[Service], _Fit], visits: Visits) -> bool:
+    """Whether another service may explain the log as well, with clearly more or less work.
 
-    While no core is idle, twice the work on twice the cores gives the same times.
+    While no core is idle, twice the work on twice the cores gives the same times. And at its ends the log lacks
+    requests that held workers or cores, so the responses there must be a small part of its span.
     """
-    if fit(best).at_full_speed < 0.02:
+    responses = (visits.end - visits.start)[np.argsort(visits.start)]
+    unseen = np.median(responses[:5]) * any(best) + np.median(responses[-5:]) * bool(best.cores)
+    if unseen > 0.05 * np.ptp(visits.start) or fit(best).at_full_speed < 0.02:
         return True
-    rivals = (fit(best._replace(cores=cores)) for cores in (None, *_grid(1, max(most, 1))))
-    likely = (rival for rival in rivals if rival.likelihood > fit(best).likelihood - EVIDENCE)
-    return any(max(rival.work, fit(best).work) > UNDECIDED * min(rival.work, fit(best).work) for rival in likely)
+    most = best.workers or max(int(visits.others_present().max()), 1)
+
+    def around(count: int | None) -> set[int | None]:
+        return {None, *_grid(1, most), *(range(max(count - 2, 1), count + 3) if count else ())}
+
+    rivals = {Service(workers, cores) for workers in (None, best.workers) for cores in around(best.cores)}
+    rivals |= {best._replace(workers=workers) for workers in around(best.workers)}
+    likely = (fit(rival).work for rival in rivals if fit(rival).likelihood > fit(best).likelihood - RULED_OUT)
+    return any(max(work, fit(best).work) > UNDECIDED * min(work, fit(best).work) for work in likely)
 
 
 def infer_services(visits: Visits) -> list[Service] | None:
@@ -163,17 +179,23 @@ def infer_services(visits: Visits) -> list[Service] | None:
     It is the one that suits all servers best, unless a server's own requests clearly differ.
     """
     sample = visits.busiest()
-    common = _likeliest(sample, fit := _fitter(sample))
-    may_share = len(sample.start) >= OWN_SERVICE and (common.cores or not common.workers)
-    if may_share and _is_undecided(common, fit, int(sample.others_present().max())):
-        return None
+    common = _likeliest(sample, common_fit := _fitter(sample))
     services = [common] * (visits.server.max() + 1)
     for server, rows in enumerate(sample.by_server()):
         if OWN_SERVICE <= len(rows) < len(sample.start):
             fit = _fitter(own := sample.take(rows))
             if fit(best := _likeliest(own, fit)).score > fit(common).score + 3 * EVIDENCE:
+                if _is_undecided(best, fit, own):
+                    return None
                 services[server] = best
-    return services
+    is_undecided = common in services and len(sample.start) >= FEW and _is_undecided(common, common_fit, sample)
+    return None if is_undecided else services
+
+
+def _centred(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """Each value less the mean of its group."""
+    means = np.bincount(group, values) / np.maximum(np.bincount(group), 1)
+    return values - means[group]
 
 
 def slowdown_in_crowds(visits: Visits, times: np.ndarray) -> float:
@@ -181,11 +203,7 @@ def slowdown_in_crowds(visits: Visits, times: np.ndarray) -> float:
 
     Work does not depend on the requests that came before, and a response time that includes queueing does.
     """
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        means = np.bincount(visits.server, values) / np.maximum(np.bincount(visits.server), 1)
-        return values - means[visits.server]
-
+    centred = partial(_centred, group=visits.server)
     present, logs = visits.others_present(), centred(np.log(times + visits.tick))
     _, value, ties = np.unique(times.round(6), return_inverse=True, return_counts=True)
     crowd, ranks = centred(np.log1p(present)), centred((ties.cumsum() - ties / 2)[value])
@@ -199,13 +217,22 @@ def may_hide_queueing(visits: Visits) -> bool:
 
     In a fleet of queues of any size, a response grows with the requests in flight by about the share of it that is
     waiting: 0.7% for each 1% more, at 70% load. A short log, or one with always as many in flight, cannot measure that.
+    Two kinds of change in their number say nothing of queues, and are left out: those at the log's ends, where it
+    lacks requests, and slow ones, with which the fleet may have been resized.
     """
-    present = visits.others_present()
-    if np.mean(present > 0) < 0.2:
+    present, response = visits.others_present(), visits.end - visits.start
+    if np.mean(present > 0) < MOST_WAITING or np.ptp(response) < visits.tick:
         return False
-    crowd, logs = np.log1p(present), np.log(visits.end - visits.start + visits.tick)
-    crowd, logs = crowd - crowd.mean(), logs - logs.mean()
-    slope = crowd @ logs / (variation := crowd @ crowd)
+    margin, since_first = np.quantile(response, 0.99), visits.start - visits.start.min()
+    inner = (since_first > margin) & (since_first < since_first.max() - margin)
+    _, stretch = np.unique(since_first[inner] // (STRETCH * response.mean()), return_inverse=True)
+    crowd, logs = (_centred(values[inner], stretch) for values in (np.log1p(present), np.log(response + visits.tick)))
+    # A stretch in which the number jumped, by more than it does by chance, counts for no more than any other.
+    jump = np.sqrt(np.bincount(stretch, crowd**2 * (1 + present[inner])) / np.bincount(stretch)).clip(1)[stretch]
+    crowd, logs = crowd / jump, logs / jump
+    if inner.sum() < FEW or (variation := crowd @ crowd) < 1e-9:
+        return True
+    slope = crowd @ logs / variation
     error = np.sqrt(crowd**2 @ (logs - slope * crowd) ** 2) / variation
     return bool(abs(slope) + 2 * error > MOST_WAITING or slope - SIGNIFICANT * error > SOME_WAITING)
 

@@ -52,13 +52,13 @@ def _leave_queue(start: np.ndarray, end: np.ndarray, workers: int, tick: float) 
 
 def _core_time(start: np.ndarray, end: np.ndarray, cores: int) -> tuple[np.ndarray, np.ndarray]:
     """Each request's speed, min(1, cores / requests running), integrated over its stay; and its value at the end."""
-    times = np.concatenate([start, end])
+    times = np.concatenate([end, start])  # an end comes before the start of the request that takes its worker
     order = np.argsort(times, kind="stable")
-    running = np.cumsum(np.where(order < len(start), 1, -1))[:-1]
+    running = np.cumsum(np.where(order < len(end), -1, 1))[:-1]
     speed_until, progress = np.ones(len(times)), np.zeros(len(times))
     speed_until[order[1:]] = speeds = cores / np.maximum(running, cores)
     progress[order[1:]] = np.cumsum(speeds * np.diff(times[order]))
-    return progress[len(start) :] - progress[: len(start)], speed_until[len(start) :]
+    return progress[: len(end)] - progress[len(end) :], speed_until[: len(end)]
 
 
 def recover(start: np.ndarray, end: np.ndarray, service: Service, tick: float = 0) -> Recovered:
@@ -68,3 +68,11 @@ def recover(start: np.ndarray, end: np.ndarray, service: Service, tick: float = 
         began, misfit = _leave_queue(start, end, service.workers, tick + 1e-9)
     work, last_speed = _core_time(began, end, service.cores) if service.cores else (end - began, np.ones(len(end)))
     return Recovered(work, last_speed, misfit)
+
+
+def with_remainders(work: np.ndarray, cut_short: np.ndarray) -> np.ndarray:
+    """The work, where each request that was `cut_short` gets the mean of the whole ones that are longer, if any are."""
+    whole = np.sort(work[~cut_short])
+    first_longer = np.searchsorted(whole, work, "right")
+    sums, counts = np.append(whole[::-1].cumsum()[::-1], 0)[first_longer], len(whole) - first_longer
+    return np.where(cut_short & (counts > 0), sums / np.maximum(counts, 1), work)
