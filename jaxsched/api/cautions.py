@@ -1,4 +1,4 @@
-"""What may make a run's results mean something other than its author expects."""
+"""Warnings about settings that may not do what the user expects."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,6 @@ from jaxsched.errors import InputWarning, counted
 from jaxsched.report.results import Row
 from jaxsched.report.words import duration
 
-SETTLING = 5  # an autoscaled run is short if it lasts under this many of the autoscaler's reaction times
 FILLING = 10  # a run on an llm fleet is short if it lasts under this many mean responses
 
 
@@ -22,7 +21,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _idle_operations(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
-    """Settings of the fleet that these jobs give no chance to matter."""
+    """Warnings about fleet settings that have no effect on these jobs."""
     if absent := [name for name in fleet.priority if type_key(name) not in map(type_key, source.types)]:
         yield f"no job has the type {_some(absent)}, so that priority does nothing"
     if all(group.starts_at_once for group in fleet.groups):
@@ -46,24 +45,17 @@ def _idle_operations(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
 
 
 def _short_run(source: Workload | Trace, fleet: Fleet, streams: int) -> Iterator[str]:
-    """What a run of a given length is too short to show."""
+    """Warnings about outages that a run of a given length is too short to include."""
     span = arrival_span(source, fleet)
     if late := sum(outage.start >= span for outage in fleet.outages):
         yield f"jobs arrive for only {duration(span)}, which is over before the start of {counted(late, 'outage')}"
     failures = streams * sum(group.count * span / group.mtbf for group in fleet.groups if group.mtbf)
     if 0 < failures < 1:
         yield f"a run this short has {failures:.2g} random outages on average, so the figures may not show one"
-    if (rules := fleet.autoscale) and rules.target and rules.initial is None and isinstance(source, Trace):
-        reaction = rules.stabilization + rules.period + rules.startup
-        if span < SETTLING * reaction:
-            yield (
-                f"jobs arrive for only {duration(span)}, and the autoscaler can take {duration(reaction)} to react; "
-                "it starts with all machines, so set initial to the number that ran when the log began"
-            )
 
 
 def _llm_defaults(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
-    """Defaults that suit other jobs, and seldom a language model."""
+    """Warnings about a fleet's defaults that seldom suit a language model."""
     if fleet.is_llm and any(group.slots == 1 for group in fleet.groups):
         yield "a replica with one slot batches nothing; set slots to the server's max_num_seqs"
     if source.sharing and any(group.kv_tokens is None and not group.model for group in fleet.groups):
@@ -71,7 +63,7 @@ def _llm_defaults(source: Workload | Trace, fleet: Fleet) -> Iterator[str]:
 
 
 def cautions(source: Workload | Trace, fleet: Fleet, config: RunConfig, is_long: bool) -> list[str]:
-    """What can be told before the run."""
+    """The warnings that need no simulation."""
     found = [] if is_long else [*_short_run(source, fleet, config.streams)]
     arriving = [name for name, demand in zip(source.types, source.demand(), strict=True) if demand > 0]
     if strangers := unmatched(fleet, arriving):

@@ -36,25 +36,26 @@ from jaxsched.report.ranking import rank
 from jaxsched.report.results import ComparisonData, Row
 from jaxsched.report.summary import Figures, figures, mean_figures
 from jaxsched.report.tables import comparison_text
+from jaxsched.report.unset_deadline import shown_comparison
 from jaxsched.report.words import listed
 from jaxsched.runtime import devices
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# Of a long generated stream, only every so many jobs are recorded. Primes keep that out of step with a policy's turns.
+# A long generated stream records every nth job. A prime n does not fall in step with a round-robin policy.
 RECORDED_JOBS, STRIDES = 1_000_000, (1, 3, 11, 31, 101)
 FIRST_TASKS = 1024  # of the first stream, which are kept for the Gantt chart
 OUTCOMES_AT_ONCE = 4_000_000
 SAMPLES = 480  # of a fleet that changes, so that an outage of minutes shows in a day
-PADDED_JOBS = 2**17  # up to this many, compiling the event engine takes longer than running it
+PADDED_JOBS = 2**17  # a run this short compiles for longer than it runs, so its fleet is padded to share code
 
 
 class Comparison(ComparisonData):
     """What `compare` found. `rows` has a dict for each policy, with the keys of `jaxsched compare --json`."""
 
     def __repr__(self) -> str:
-        return comparison_text(self)
+        return comparison_text(shown_comparison(self))
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the tables as CSV, the settings and versions, plots and an HTML report."""
@@ -64,7 +65,7 @@ class Comparison(ComparisonData):
 
 
 class _Measured(NamedTuple):
-    """What one plan gave. The first two fields are by the policy's name."""
+    """The results of one plan. `seeds` and `histograms` are keyed by the policy's name."""
 
     seeds: dict[str, list[Figures]]
     histograms: dict[str, np.ndarray]
@@ -253,8 +254,13 @@ def compare(
     source, fleet = with_defaults(workload, fleet)
     check_suited(source, fleet)
     named = named_policies(policies, fleet, source.graphs)
-    same: dict[str, Any] = {"seed": seed, "random_ties": random_ties, "estimate_error": estimate_error, "chunk": chunk}
-    config, is_long = run_config(source, streams, fleet, **same), is_long_run(source, fleet)
+    options: dict[str, Any] = {
+        "seed": seed,
+        "random_ties": random_ties,
+        "estimate_error": estimate_error,
+        "chunk": chunk,
+    }
+    config, is_long = run_config(source, streams, fleet, **options), is_long_run(source, fleet)
     if bound and source.graphs:
         raise InputError("--bound is for jobs of one task and one slot; leave it out, or pass --no-widths")
     if resamples:
@@ -293,13 +299,9 @@ def compare(
         add_grid_point(row, named[row["policy"]])
     notes += _interval_notes(rows, isinstance(source, Trace), fleet, resamples)
     if "default_deadline" in settings["workload"]:
-        notes.append(f"No --deadline was given, so success is for the default, {Workload.deadline:g} s.")
-    warned += warn(
-        [
-            *oversized(rows),
-            *(() if is_long else unfilled(rows, source, fleet)),
-        ]
-    )
+        where = "success" if bound else "no success rate is shown; the success_rate in JSON and CSV"
+        notes.append(f"No --deadline was given, so {where} is for the default, {Workload.deadline:g} s.")
+    warned += warn([*oversized(rows), *(() if is_long else unfilled(rows, source, fleet))])
     warned += warn([*_overloads(rows, verdicts, is_long)])
     settings |= {"streams": plan.config.streams, "resamples": resamples}
     settings |= {"policies": list(named), "picks": how_they_pick(named), "device": str(placement)}

@@ -26,7 +26,7 @@ from jaxsched.report.results import Row
 from jaxsched.report.summary import HOUR, KILOWATT_HOUR, mean_figures, time_quantile
 
 MEASURES = ("response", "wait", "ttft", "tpot")
-CHECKING_STREAMS = 16  # at most, in a run that only confirms that a fleet keeps up
+CHECKING_STREAMS = 16  # at most, in a run that only confirms that a fleet keeps up, or measures its headroom
 
 
 class _CannotPass(Exception):
@@ -52,7 +52,7 @@ def counting(config: RunConfig, slos: Sequence[Slo]) -> RunConfig:
     return replace(config, **targets, wait_histogram=bool(targets["wait_targets"]))
 
 
-def _hastened(fleet: Fleet, load: float) -> Fleet:
+def _with_faster_clock(fleet: Fleet, load: float) -> Fleet:
     """Divide the times of outages and of the schedule by `load`, so that faster arrivals meet the same events."""
     outages = [
         replace(one, start=one.start / load, duration=one.duration and max(one.duration / load, 1e-6))
@@ -82,7 +82,7 @@ class Judge:
     _runs: dict[tuple[str, float], Row | None] = field(default_factory=dict)  # None for a run that was cut short
 
     @property
-    def _of_jobs(self) -> list[Slo]:
+    def _counted_slos(self) -> list[Slo]:
         """The SLOs that are judged by counting jobs."""
         return [slo for slo in self.slos if slo.measure not in ENERGY_UNITS]
 
@@ -93,17 +93,17 @@ class Judge:
         target = getattr(self.config, f"{slo.measure}_targets").index(slo.limit)
         return float(np.asarray(getattr(counts, f"{slo.measure}s_within"))[target].sum())
 
-    def _give_up_if_lost(self, jobs: int, counts: Counts) -> None:
-        """Raise if an SLO would fail even with all the rest of the `jobs` in time."""
+    def _stop_if_hopeless(self, jobs: int, counts: Counts) -> None:
+        """Raise if an SLO would fail even if all the remaining ones of the run's `jobs` were in time."""
         remaining, completing = jobs - int(counts.ended), jobs - int(counts.lost)
-        for slo in self._of_jobs:
+        for slo in self._counted_slos:
             measured = int(counts.tpot_jobs or 0) + remaining if slo.measure == "tpot" else completing
             if not slo.is_met(self._within(slo, counts.successes, counts) + remaining, measured, completing, jobs):
                 raise _CannotPass
 
     def _simulate(self, plan: Plan, may_stop: bool = False) -> list[Totals]:
         config = replace(plan.config, width=shared_width(self.seeds, plan.fleet))
-        watch = partial(self._give_up_if_lost, len(self.seeds) * config.streams * plan.counted) if may_stop else None
+        watch = partial(self._stop_if_hopeless, len(self.seeds) * config.streams * plan.counted) if may_stop else None
         return simulate(self.seeds, plan.source, plan.fleet, config, None, self.stop, watch)
 
     def _run(self, may_stop: bool, plan: Plan) -> tuple[list[Totals], list[Signs]]:
@@ -139,21 +139,21 @@ class Judge:
             must_pass = is_long or is_overloaded(jobs, machines, at_peak=True)
             run = partial(self._run, must_pass)
             _, runs, (queues,) = run_to_settle(run, jobs, machines, config, fewer_streams=True, always=True)
-            misses = must_pass and not all(self._judged(slo, runs).is_met for slo in self._of_jobs)
+            misses = must_pass and not all(self._judged(slo, runs).is_met for slo in self._counted_slos)
             if misses or queues is not Queues.BOUNDED:
                 return False
         return True
 
-    def _result(self, source: Workload | Trace, fleet: Fleet, may_stop: bool) -> Row:
+    def _result(self, source: Workload | Trace, fleet: Fleet, config: RunConfig, may_stop: bool) -> Row:
         """The figures that `compare` gives, each SLO's worst figure, and whether the fleet passes."""
         if may_stop and isinstance(source, Workload) and is_overloaded(source, fleet) and not bounds_waits(fleet):
             raise _CannotPass
         run, is_long = partial(self._run, may_stop), is_open(source)
-        plan, runs, (queues,) = run_to_settle(run, source, fleet, self.config, self.fewer_streams, is_long)
+        plan, runs, (queues,) = run_to_settle(run, source, fleet, config, self.fewer_streams, is_long)
         found = mean_figures([*map(plan.figures, runs)])
         values = (without_limit(found) if queues is Queues.GROWING and is_long else found).values
-        verdicts = {slo: [self._judged(slo, runs)] for slo in self._of_jobs}
-        for slo in {*self.slos} - {*self._of_jobs}:
+        verdicts = {slo: [self._judged(slo, runs)] for slo in self._counted_slos}
+        for slo in {*self.slos} - {*self._counted_slos}:
             jobs = plan.counted * (HOUR / runs[0].sums["duration"].mean() if is_long else 1)
             used = values["energy_kwh"] * (KILOWATT_HOUR / jobs if slo.measure == "job_energy" else 1)
             verdicts[slo] = [Verdict(used <= slo.limit, used)]
@@ -166,7 +166,7 @@ class Judge:
             if may_stop and not passes():
                 raise _CannotPass
             during = self._simulate(plan._replace(config=replace(plan.config, window=window, recorded=0)))
-            for slo in self._of_jobs if during[0].sums["jobs"].any() else ():
+            for slo in self._counted_slos if during[0].sums["jobs"].any() else ():
                 verdicts[slo].append(self._judged(slo, during))
         if passes() and isinstance(source, Workload) and not self._keeps_up(source, fleet):
             queues = Queues.GROWING
@@ -181,10 +181,14 @@ class Judge:
         """
         key = repr(fleet), load
         if key not in self._runs or (to_the_end and self._runs[key] is None):
-            source, fleet = (self.source, fleet) if load == 1 else (self.source.scaled(load), _hastened(fleet, load))
+            source, config = self.source, self.config
+            if load != 1:
+                source, fleet = source.scaled(load), _with_faster_clock(fleet, load)
+                if self.fewer_streams and isinstance(source, Workload):
+                    config = replace(config, streams=CHECKING_STREAMS)
             try:
-                has_failed = {"passes": False} if key in self._runs else {}  # a longer run does not reopen that
-                self._runs[key] = self._result(source, fleet, may_stop=not to_the_end) | has_failed
+                has_failed = {"passes": False} if key in self._runs else {}  # an early stop was final
+                self._runs[key] = self._result(source, fleet, config, may_stop=not to_the_end) | has_failed
             except (_CannotPass, TooManyJobs):
                 self._runs[key] = None
         return self._runs[key]

@@ -25,10 +25,10 @@ from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.report.summary import HOUR, QUEUED_TIMES, Figures, figures
 
-USUAL_WORK = 2**26  # streams x jobs x machines: where the streams are ours to choose, longer runs get fewer
+USUAL_WORK = 2**26  # streams x jobs x machines, beyond which a run gets fewer streams unless the user set them
 TOKEN_COST = 16  # a request to a language model counts as this many jobs
 OUTAGE_WORK = 4 * USUAL_WORK  # few random outages fit in a stream, so they need more streams
-# For each number of streams, the multiple of that work beyond which it is taken. 8 take as long as 16 in vector lanes.
+# A run is cut to each key's streams if its work is over the value x that. 8 are as slow as 16 in vector lanes.
 FEWER_STREAMS = {32: 1, 16: 1, 4: 1, 2: 16}
 LINEAR = 3.4  # a run four times as long has responses this many times as long, or more, only in a growing queue
 CRITICAL = 1.5  # at the longest run, a queue that still grows by this factor is too near its limit to count as stable
@@ -81,7 +81,7 @@ def without_limit(found: Figures) -> Figures:
 
 
 class Signs(NamedTuple):
-    """What one policy's run tells of its long run."""
+    """What one policy's run shows about its queues."""
 
     response: float  # the mean
     has_settled: bool
@@ -100,11 +100,12 @@ class Signs(NamedTuple):
 
 
 def is_long_run(source: Workload | Trace, fleet: Fleet) -> bool:
-    """Whether the length of the run is ours to choose."""
+    """Whether the run's length is chosen to reach the steady state, because the user gave none."""
     return is_open(source) and isinstance(source, Workload) and not is_papers_setting(source, fleet)
 
 
 def _planned(workload: Workload, fleet: Fleet, length: Length, config: RunConfig, fewer_streams: bool) -> Plan:
+    """A long run of this `length`. With `fewer_streams`, a costly one has fewer streams than `config`."""
     streams, work = config.streams, length.jobs * max(fleet.machines, 8) * (TOKEN_COST if fleet.is_llm else 1)
     allowed = OUTAGE_WORK if any(group.mtbf for group in fleet.groups) else USUAL_WORK
     for fewer, multiple in FEWER_STREAMS.items() if fewer_streams else ():
@@ -125,6 +126,7 @@ def _verdict(now: Signs, before: Signs, is_bounded: bool, is_longest: bool) -> Q
 
 
 def _of_one_run(signs: Sequence[Signs]) -> list[Queues]:
+    """The verdicts where no longer run will be made."""
     return [Queues.GROWING if one.grows else Queues.BOUNDED for one in signs]
 
 
@@ -143,7 +145,7 @@ def run_to_settle(
     streams than `config`.
     """
     is_long = always or is_long_run(source, fleet)
-    fleet = with_settled_start(source, fleet) if isinstance(source, Workload) else fleet
+    fleet = with_settled_start(source, fleet)
     if isinstance(source, Trace) or not is_long:
         found, signs = run(plan := Plan(source, fleet, config))
         return plan, found, _of_one_run(signs)

@@ -12,26 +12,24 @@ from typing import Any
 
 from jaxsched.api.cautions import cautions, oversized, unfilled, warn
 from jaxsched.api.compare import Comparison, compare
-from jaxsched.api.deployment_search import fewest
 from jaxsched.api.judge import Judge, counting, outage_windows
 from jaxsched.api.policies import Loaded, PolicyLike
 from jaxsched.api.setting import describe, identify, named_policies, run_config, shared_width
-from jaxsched.api.size_search import ZONE, Search, Spare, probes, with_spares
+from jaxsched.api.size_checks import check_request, check_timeouts, empty_slos, why_hopeless
+from jaxsched.api.size_search import Search, Spare, probes, with_spares
 from jaxsched.api.target_search import TargetSearch, with_target
 from jaxsched.dispatch.analysis.load import (
     DEFAULT_LOAD,
-    arrival_span,
     bounds_waits,
-    check_suited,
     is_overloaded,
     offered_load,
     widest_task,
 )
 from jaxsched.dispatch.analysis.run_length import is_open
-from jaxsched.dispatch.analysis.size_bounds import Bound, size_bound
+from jaxsched.dispatch.analysis.size_bounds import size_bound
 from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, TooManyJobs, check_number
 from jaxsched.dispatch.model.fleet import Fleet
-from jaxsched.dispatch.model.slo import ENERGY_UNITS, TOKEN_TIMES, Slo, parse_slos
+from jaxsched.dispatch.model.slo import ENERGY_UNITS, parse_slos
 from jaxsched.dispatch.simulate import STREAMS_PER_CORE, Progress
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
@@ -39,13 +37,12 @@ from jaxsched.errors import InputError, counted
 from jaxsched.report.results import Row, SizingData
 from jaxsched.report.sizing_tables import sizing_text
 from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES, task_figures
-from jaxsched.report.words import duration, listed, percent
+from jaxsched.report.words import listed
 from jaxsched.runtime import devices
 
 DEFAULT_MOST = 1024
-MAX_REMNANTS = 1000  # ways to lose the spare machines
-MAX_WINDOWS = 100  # scheduled outages, each of which takes a run
 SCAN_BUDGET = 4e9  # jobs x machines, summed over the sizes, that a policy gets before the search may give up on it
+SMALL_FLEET = 64  # beyond this size, one more machine hardly changes the proportions of a fleet's groups
 EVENT_COST = 100  # a job on the event engine takes about this many times its share of that budget
 
 
@@ -60,60 +57,6 @@ class Sizing(SizingData):
         from jaxsched.report.output import save_sizing
 
         save_sizing(self, folder, overwrite)
-
-
-def _check(slos: Sequence[Slo], source: Workload | Trace, like: Fleet, spare: Spare, most: int) -> None:
-    check_suited(source, like)
-    if spare != ZONE:
-        check_number("spare", spare, 0, most - 1, whole=True)
-    elif like.zones == 1:
-        raise InputError("--spare zone needs a --fleet file with the number of zones, such as zones = 3")
-    if spare != ZONE and math.comb(spare + len(like.groups), spare) > MAX_REMNANTS:
-        raise InputError(f"--spare {spare} leaves this fleet in over {MAX_REMNANTS:,} different states; ask for fewer")
-    if len(outage_windows(like)) > MAX_WINDOWS:
-        raise InputError(f"size checks each scheduled outage apart, and takes at most {MAX_WINDOWS}; keep the worst")
-    span = math.inf if is_open(source) or source.concurrency else arrival_span(source, like)
-    if late := [outage for outage in like.outages if outage.start > span]:
-        raise InputError(
-            f"jobs arrive for only {duration(span)}, so the outage at start = {late[0].start:g} would not be tested; "
-            "move it, or run more jobs"
-        )
-    if spare and like.autoscale:
-        raise InputError(
-            "--spare takes machines away for the whole run, and an autoscaler would start others; "
-            "to lose a machine or a zone, add an [[outage]] at the busiest time to the fleet file"
-        )
-    if all(slo.measure in ENERGY_UNITS for slo in slos):
-        raise InputError("a limit on energy says nothing of how jobs fare; add an SLO such as --slo p99=2")
-    for slo in slos:
-        if slo.measure == "success" and not source.has_deadline:
-            raise InputError("a success rate needs a deadline; pass --deadline, or give a quantile such as --slo p99=2")
-        if slo.measure in ENERGY_UNITS and not like.has_watts:
-            raise InputError(f"--slo {slo} needs a --fleet file with idle_watts and busy_watts in every group")
-        if slo.measure in TOKEN_TIMES and not like.is_llm:
-            raise InputError(f'--slo {slo} is about tokens, so it needs a --fleet file with discipline = "llm"')
-
-
-def _empty_slos(slos: Sequence[Slo], like: Fleet) -> list[str]:
-    """A caution for each SLO that says little about this fleet."""
-    unqueued = any(group.starts_at_once for group in like.groups)
-    return [
-        f"a shared machine starts every job at once, however slowly it then runs, so {slo} does not limit its load"
-        for slo in slos
-        if slo.measure == "wait" and unqueued
-    ]
-
-
-def _why_hopeless(bounds: dict[Slo, Bound]) -> str | None:
-    for slo, bound in bounds.items():
-        if bound.fitting_share < slo.share and bound.hopeless:
-            return f"no size can pass: only {percent(bound.fitting_share)} of requests fit a replica's KV cache"
-        if bound.hopeless:
-            limit = "their deadline" if slo.measure == "success" else f"{slo.limit:g} s"
-            verb = {"ttft": "get a first token", "tpot": "get each token"}.get(slo.measure, "execute")
-            share = percent(bound.short_share)
-            return f"no size can pass: even with no waiting, only {share} of jobs {verb} within {limit}"
-    return None
 
 
 def _fewest_that_keep_up(source: Workload | Trace, like: Fleet, most: int) -> int:
@@ -149,20 +92,20 @@ class _Range:
     most: int
     every_size: bool
     jobs: int  # in a run, over all streams
-    is_monotone: bool  # whether more machines can be taken to do no worse
+    is_long: bool  # Long runs are dear, and even out the chance by which more machines of one kind could do worse.
 
     def _last_scanned(self, search: Search) -> int:
         """The size up to which the search tries every one: as far as the budget goes, and at least 4 x `first`."""
         budget = SCAN_BUDGET / (EVENT_COST if search.like.needs_events else 1)
         compiles_once = shared_width(search.judge.seeds, search.like) is not None
         affordable = math.isqrt(int(2 * budget / self.jobs / len(search.judge.seeds))) if compiles_once else 0
-        return self.most if self.every_size else min(max(affordable, 4 * self.first, 64), self.most)
+        return self.most if self.every_size else min(max(affordable, 4 * self.first, SMALL_FLEET), self.most)
 
     def smallest(self, search: Search) -> Row:
         """The smallest fleet that passes and its figures, or a note on the sizes that were tried."""
-        if self.is_monotone and not self.every_size:
+        if self.is_long and not self.every_size:
             last = self.most
-            machines = fewest(lambda size: size >= self.first and search.passes(size), self.first, last)
+            machines = search.bisected(self.first, SMALL_FLEET if len(search.like.groups) > 1 else 0, self.most)
         else:
             last = self._last_scanned(search)
             machines = search.smallest(self.first, last, self.most)
@@ -219,9 +162,9 @@ def size(
     `slo` is one text or a list: `success=0.99`, a quantile of response in seconds such as `p99=2.5`, or one of waiting
     such as `wait.p95=0.1`. They must hold with any `spare` machines down, or any one zone with `spare="zone"`, and
     also for the jobs that arrive during each scheduled outage. The fleet must keep up, however few jobs are run.
-    Every size below an answer is known to fail, except in the long run on machines of one kind, which is bisected.
-    A policy that still fails on large fleets is tried only at doubling sizes up to `max_machines`, as its row's `note`
-    then says, unless `every_size` is set. The other arguments are those of `compare`, which gives the same figures.
+    With `every_size`, all sizes are tried in turn. Without it the long run is bisected (on unlike machines, past 64),
+    and a policy that fails on large fleets is tried only at doubling sizes up to `max_machines`, as its row's `note`
+    then says. The other arguments are those of `compare`, which gives the same figures.
     On an llm fleet, `ttft.p99=0.5` limits the time to the first token and `tpot.p99=50ms` that for each later one.
 
     If `fleet` has an autoscaler, each row is of the smallest fixed fleet, and its key `autoscaled` has the cheapest
@@ -232,17 +175,17 @@ def size(
     named = named_policies(policies, like, source.graphs)
     check_number("max_machines", max_machines, 1, MAX_MACHINES, whole=True)
     most = max_machines if like.is_llm else min(max_machines, MAX_SLOT_TABLE // like.most_slots)
-    _check(slos, source, like, spare, most)
+    check_request(slos, source, like, spare, most)
     for name, seeds in named.items():
         if seeds[0].machines is not None:
             raise InputError(
                 f"{name} is a network for exactly {seeds[0].machines} machines, so it cannot size a fleet; a scorer can"
             )
-    same: dict[str, Any] = {"seed": seed, "random_ties": random_ties, "estimate_error": estimate_error}
-    config, stop = counting(run_config(source, streams, like, **same), slos), Event()
+    options: dict[str, Any] = {"seed": seed, "random_ties": random_ties, "estimate_error": estimate_error}
+    config, stop = counting(run_config(source, streams, like, **options), slos), Event()
     is_long = is_open(source)
     settings, notes = describe(source, like, config, is_long)
-    warned = warn([*cautions(source, like, config, is_long), *_empty_slos(slos, like)])
+    warned = warn([*cautions(source, like, config, is_long), *empty_slos(slos, like)])
     judges = {name: Judge(seeds, source, slos, config, stop, streams is None) for name, seeds in named.items()}
     searches = {name: Search(judge, replace(like, autoscale=None), spare) for name, judge in judges.items()}
     follows_target = bool(like.autoscale and like.autoscale.target)
@@ -258,10 +201,9 @@ def size(
         working = max(
             fitting, _fewest_that_keep_up(source, like, most), *(bound.fewest_machines for bound in bounds.values())
         )
-        # Long runs are dear, and even out the chance by which more machines of one kind could do worse.
-        is_monotone = is_long and len(like.groups) == 1
-        sizes = _Range(with_spares(working, like, spare), most, every_size, config.streams * source.jobs, is_monotone)
-        hopeless = _why_hopeless(bounds)
+        sizes = _Range(with_spares(working, like, spare), most, every_size, config.streams * source.jobs, is_long)
+        if not (hopeless := why_hopeless(bounds)):
+            check_timeouts(slos, source, like)
         if fitting > most:
             hopeless = f"no fleet of up to {most:,} machines has the {widest_task(source):,} slots of the widest task"
         elif fitting > 1:
@@ -308,7 +250,7 @@ def size(
     def comparison_on(chosen: Row) -> Comparison:
         usual = int(min(offered_load(source, like) * like.machines / DEFAULT_LOAD + 1, most))
         shown = _fleet_of(chosen, like) if chosen["machines"] else like if like.autoscale else like.resized(usual)
-        run = partial(compare, workload=source, fleet=shown, streams=streams, device=device, **same)
+        run = partial(compare, workload=source, fleet=shown, streams=streams, device=device, **options)
         with warnings.catch_warnings(action="ignore"):  # the page repeats them
             try:
                 return run(policies=[*map(Loaded, named.values())])

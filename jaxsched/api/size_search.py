@@ -1,23 +1,24 @@
 """One policy's search for its smallest fleet.
 
 More machines are not always better: the next one may be slow or of another type, and a random policy draws anew. So
-this search runs every size in turn.
+this search runs every size in turn, as far as its caller finds that worth the time.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
 from typing import Final, Literal
 
 import numpy as np
 
+from jaxsched.api.deployment_search import fewest
 from jaxsched.api.judge import Judge
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.operations import Outage
 from jaxsched.report.results import Row
 
-MOST_HEADROOM, HEADROOM_STEPS = 16, 7
+LOAD_STEP, MOST_LOAD = 1.01, 16  # factors on the arrival rate, in the search for a fleet's headroom
 ZONE: Final = "zone"
 Spare = int | Literal["zone"]  # how many machines may be down, or that any one zone may be
 
@@ -54,17 +55,6 @@ def with_spares(working: int, like: Fleet, spare: Spare) -> int:
     return math.ceil(working * like.zones / (like.zones - 1)) if spare == ZONE else working + spare
 
 
-def headroom(passes_at: Callable[[float], bool]) -> float:
-    """How much faster jobs could arrive, as a share, to within 1% of the rate."""
-    low = 1.0
-    while low < MOST_HEADROOM and passes_at(2 * low):
-        low *= 2
-    for halving in range(1, HEADROOM_STEPS + 1 if low < MOST_HEADROOM else 0):
-        if passes_at(low * 2 ** (0.5**halving)):
-            low *= 2 ** (0.5**halving)
-    return low - 1
-
-
 @dataclass
 class Search:
     """Judges fleets in the proportions of `like`."""
@@ -89,7 +79,15 @@ class Search:
         return self.tried[machines]
 
     def headroom(self, machines: int) -> float:
-        return headroom(lambda load: self._first_failure(machines, load) is None)
+        """How much faster jobs could arrive at the smallest fleet, as a share, to within 1% of the rate."""
+
+        def fails(steps: int) -> bool:
+            return self._first_failure(machines, LOAD_STEP**steps) is not None
+
+        # One machine fewer failed, so about half a machine is likely to be spare.
+        guess, most = (math.ceil(math.log(load, LOAD_STEP)) for load in (1 + 0.5 / machines, MOST_LOAD))
+        failing = fewest(fails, guess, most)
+        return (MOST_LOAD if failing is None else LOAD_STEP ** (failing - 1)) - 1
 
     def figures(self, machines: int) -> Row:
         """The figures at this size, after a loss of machines that fails an SLO or, if none does, the worst loss."""
@@ -114,6 +112,13 @@ class Search:
         if ceiling := next(filter(self.passes, probes(last, most)), None):
             return next(filter(self.passes, range(last + 1, ceiling + 1)))
         return None
+
+    def bisected(self, first: int, last: int, most: int) -> int | None:
+        """The smallest size from `first` to `most` that passes, if past `last` more machines do no worse."""
+        if found := next(filter(self.passes, range(first, min(last, most) + 1)), None):
+            return found
+        first = max(first, last + 1)
+        return fewest(lambda size: size >= first and self.passes(size), first, most)
 
     def sizes_tried(self, answer: int | None, most: int) -> list[Row]:
         """A row for each size that was tried. Those around `answer` are run to the end, and have their figures."""

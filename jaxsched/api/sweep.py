@@ -25,6 +25,7 @@ from jaxsched.errors import InputError, InputWarning
 from jaxsched.report.ranking import ranked_without_deadline
 from jaxsched.report.results import Row, SweepData
 from jaxsched.report.tables import sweep_text
+from jaxsched.report.unset_deadline import shown_sweep
 from jaxsched.report.words import values_words
 from jaxsched.runtime import devices
 
@@ -37,7 +38,7 @@ class Sweep(SweepData):
     """What `sweep` found. `rows` has a dict for each combination and policy: the values, and then `compare`'s keys."""
 
     def __repr__(self) -> str:
-        return sweep_text(self)
+        return sweep_text(shown_sweep(self))
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the table as CSV, the settings and versions, a plot and an HTML report."""
@@ -65,8 +66,10 @@ class _Agent:
             cut = int(TRAINING_SHARE * source.jobs)
             source, unseen = source.part(0, cut), source.part(cut, source.jobs)
         chosen = {**self.hyperparameters, **({"epochs": values["epochs"]} if "epochs" in values else {})}
-        same = {"seed": values["seed"], "estimate_error": values["estimate_error"]}
-        run = train_dispatch(self.name, source, fleet, seeds=self.seeds, hyperparameters=chosen, grid=self.grid, **same)
+        options = {"seed": values["seed"], "estimate_error": values["estimate_error"]}
+        run = train_dispatch(
+            self.name, source, fleet, seeds=self.seeds, hyperparameters=chosen, grid=self.grid, **options
+        )
         return run, unseen
 
 
@@ -151,7 +154,7 @@ def sweep(
     points = [dict(zip(outer, values, strict=True)) for values in product(*(varied[name] for name in outer))]
     run: dict[str, Any] = dict(zip(RUN_NAMES, (streams, seed, random_ties, estimate_error), strict=True))
 
-    fixed: dict[str, Any] = {"resamples": resamples, "bound": bound, "chunk": chunk}
+    unvaried: dict[str, Any] = {"resamples": resamples, "bound": bound, "chunk": chunk}
     notes: list[str] = []
     fleet = fleet or (source.served_by if isinstance(source, Trace) else None)
     if fleet is None and isinstance(first := changed_source(source, points[0]), Trace):
@@ -173,32 +176,34 @@ def sweep(
             f"The agent trains on the first {TRAINING_SHARE:.0%} of the jobs, and all figures are of the rest."
         )
     rows: list[Row] = []
-    unjudged: list[Row] = []
+    rows_without_deadline: list[Row] = []
     raised: dict[str, list[str]] = {}  # the points at which each warning came
     with devices.use(device) as placement:
         for done, (point, machines) in enumerate(zip(points, fleets, strict=True), 1):
             jobs, at = changed_source(source, point), values_words({name: _cell(x) for name, x in point.items()})
-            same = {name: point.get(name, run[name]) for name in run}
+            options = {name: point.get(name, run[name]) for name in run}
             with warnings.catch_warnings(record=True, action="always", category=InputWarning) as caught:
-                trained, jobs = trainee.train(jobs, machines, point | same) if trainee else (None, jobs)
+                trained, jobs = trainee.train(jobs, machines, point | options) if trainee else (None, jobs)
                 rivals = [trained, *loaded] if trained else loaded
                 try:
-                    result = compare(rivals, jobs, machines, breakdown=False, **same, **fixed)
+                    result = compare(rivals, jobs, machines, breakdown=False, **options, **unvaried)
                 except TooManyJobs as error:
                     raise TooManyJobs(f"at {at}: {error}") from error
             for one in caught:
                 raised.setdefault(str(one.message), []).append(at)
             rows += _rows(result.rows, point, list(varied), trainee)
-            unjudged += _rows(ranked_without_deadline(result.rows, result._samples), point, list(varied), trainee)
+            rows_without_deadline += _rows(
+                ranked_without_deadline(result.rows, result._samples), point, list(varied), trainee
+            )
             notes += result.notes
             if progress:
                 progress(done, len(points))
     warned = warn([text if len(at) >= len(points) else f"at {'; '.join(at)}: {text}" for text, at in raised.items()])
     is_long = "jobs" not in varied and any(is_long_run(source, one) for one in fleets)
-    settings = describe(source, fleet, run_config(source, fleet=fleet, **run), is_long)[0] | fixed
+    settings = describe(source, fleet, run_config(source, fleet=fleet, **run), is_long)[0] | unvaried
     settings |= {"vary": {name: list(map(_cell, values)) for name, values in varied.items()}, "device": str(placement)}
     settings |= {"autoscaled": True} if any(one.autoscale for one in fleets) else {}
     settings |= {"picks": how_they_pick(named)}
     settings |= {"policies": list(dict.fromkeys(row["policy"] for row in rows))}
     settings |= {"agent": agent, "seeds": seeds, "hyperparameters": dict(hyperparameters or {})} if agent else {}
-    return Sweep(rows, settings, list(dict.fromkeys(notes)), warned, unjudged)
+    return Sweep(rows, settings, list(dict.fromkeys(notes)), warned, rows_without_deadline)

@@ -40,6 +40,7 @@ def compare(
         raise InputError("--records writes jobs.csv, so it needs --out DIR")
     from jaxsched.api import compare as comparison
     from jaxsched.report.tables import type_grid
+    from jaxsched.report.unset_deadline import shown_comparison
     from jaxsched.runtime import hosts
 
     with output_folder(out, overwrite, [*COMPARISON_TABLES, *["jobs"] * records]):
@@ -64,6 +65,6 @@ def compare(
             result.save(out)
     show(result, json, **({"by_type": result.table("by_type").to_dict("records")} if by_type else {}))
     if by_type and not json:
-        print(f"\n{type_grid(result)}")
+        print(f"\n{type_grid(shown_comparison(result))}")
     if out:
         note(f"Wrote {out / 'report.html'} and the tables beside it.")

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 
@@ -13,10 +11,10 @@ from jaxsched.report.fleet_words import fleet_facts
 from jaxsched.report.frame import Page, Picture
 from jaxsched.report.gantt import gantt
 from jaxsched.report.grids import Grid
-from jaxsched.report.ranking import ranked_without_deadline
 from jaxsched.report.results import ComparisonData, Result, Row, SizingData, SweepData, has_intervals
 from jaxsched.report.sizing_tables import sizing_grids
 from jaxsched.report.summary import best_first
+from jaxsched.report.unset_deadline import shown_comparison, shown_sweep
 from jaxsched.report.words import listed, spare_words, workload_words
 
 MOST_LINES = 5  # in a picture
@@ -47,25 +45,6 @@ def _framed(result: Result, answer: list[str], facts: dict[str, str], sections: 
     )
     settings = {name: value for name, value in result.settings.items() if name != "picks"}
     return Page(answer, facts, result.all_notes(), sections, guide, result.settings["picks"], settings)
-
-
-def _has_default_deadline(result: Result) -> bool:
-    """Whether the success rates are for a deadline that the user never set or asked about. A page leaves those out."""
-    settings = result.settings
-    is_asked_for = "success" in settings.get("slo", "") or "success_bound" in result.rows[0]
-    is_varied = "deadline" in settings.get("vary", ())
-    return "default_deadline" in settings["workload"] and not is_asked_for and not is_varied
-
-
-def _settings_without_deadline(result: Result) -> dict[str, Any]:
-    return result.settings | {"workload": result.settings["workload"] | {"deadline": None}}
-
-
-def _without_deadline(comparison: ComparisonData) -> ComparisonData:
-    """The same runs with no success rates."""
-    rows = ranked_without_deadline(comparison.rows, comparison._samples)
-    frames = {name: [one.assign(success_rate=math.nan) for one in some] for name, some in comparison._frames.items()}
-    return replace(comparison, rows=rows, settings=_settings_without_deadline(comparison), _frames=frames)
 
 
 def featured(ranked: Sequence[Row], first: Row) -> list[str]:
@@ -101,7 +80,7 @@ def _page(comparison: ComparisonData, policies: Sequence[str], answer: list[str]
 
 
 def of_comparison(comparison: ComparisonData) -> Page:
-    comparison = _without_deadline(comparison) if _has_default_deadline(comparison) else comparison
+    comparison = shown_comparison(comparison)
     rows = best_first(comparison.rows)
     grids = tables.comparison_grids(comparison, for_page=True)
     return _page(comparison, featured(rows, rows[0]), comparison_answer(comparison), grids)
@@ -116,7 +95,7 @@ def sizing_policies(sizing: SizingData) -> list[str]:
 def of_sizing(sizing: SizingData, tried: Mapping[str, pd.DataFrame], comparison: ComparisonData) -> Page:
     """`tried` has the tables of the sizes and targets tried, and `comparison` every policy on the chosen fleet."""
     row, policies = sizing.chosen(), sizing_policies(sizing)
-    comparison = _without_deadline(comparison) if _has_default_deadline(sizing) else comparison
+    comparison = shown_comparison(comparison, part_of=sizing)
     grids = tables.metric_grids(comparison, for_page=True)
     compared = [name for name in policies if name in comparison.settings["policies"]]
     page = _page(comparison, compared, sizing_answer(sizing, for_page=True), grids)
@@ -149,8 +128,7 @@ def of_sizing(sizing: SizingData, tried: Mapping[str, pd.DataFrame], comparison:
 
 
 def of_sweep(sweep: SweepData) -> Page:
-    if _has_default_deadline(sweep):
-        sweep = replace(sweep, rows=sweep._rows_without_deadline, settings=_settings_without_deadline(sweep))
+    sweep = shown_sweep(sweep)
     settings, axes = sweep.settings, listed(sweep.axes)
     facts = {"Varied": "; ".join(f"{name}: {listed([*map(str, x)])}" for name, x in settings["vary"].items()) + "."}
     facts |= {"Jobs": workload_words(settings), **fleet_facts(settings)}

@@ -122,7 +122,7 @@ class SizingData(_ByPolicy):
 
 @dataclass(frozen=True, repr=False)
 class SweepData(Result):
-    _rows_without_deadline: list[Row]  # for the page, if the deadline is only the default
+    _rows_without_deadline: list[Row]  # to be shown, if the deadline is only the default
 
     def table(self) -> "pd.DataFrame":
         """The rows as one tidy table."""

@@ -84,6 +84,9 @@ def test_machines_fail_and_scale_as_in_the_long_run():
     scaled = js.Fleet([js.Group(16)], autoscale=js.Autoscale(target=0.5))
     for jobs in {}, {"jobs": 1000}:
         assert row_of(js.Workload(**jobs), scaled, streams=4)["utilization"] == pytest.approx(0.5, abs=0.05)
+    # Five busy machines at a target of 60% ask for nine, and the tolerance keeps them.
+    scaled = replace(scaled, autoscale=js.Autoscale(target=0.6, initial=16))
+    assert row_of(js.Workload(), scaled, streams=4)["utilization"] == pytest.approx(5 / 9, abs=0.005)
 
 
 @pytest.mark.slow
@@ -96,6 +99,31 @@ def test_the_slo_holds_for_the_jobs_that_arrive_during_an_outage():
     (row,) = js.size("p99=2.5", POLICY, trace, like).rows
     during = overall.query("499.5 <= arrival < 503.5")["response"]
     assert row["machines"] == 4 and row["one_below"]["slo_value"] == pytest.approx(during.max(), rel=0.01)
+
+
+def test_the_terminal_counts_no_misses_of_a_deadline_that_was_never_set(cli):
+    flags = "--policy", POLICY, "--rate", 9.5, "--fleet", 4
+    for command in ("compare", "--by-type"), ("sweep", "--vary", "seed=0,1"):
+        unset, given = (cli(*command, *flags, *more).out.split() for more in ((), ("--deadline", 0.25)))
+        assert "success" in given and "success" not in " ".join(unset).replace("no success rate", "").split()
+    assert "success" in str(js.compare(POLICY, js.Workload(rate=30), breakdown=False)).split()
+
+
+def test_a_large_fleet_of_unlike_machines_is_bisected():
+    """Turns give a slow machine as many jobs as a fast one, so 1,000 jobs a second take over 200."""
+    result = js.size("p99=1", POLICY, js.Workload(rate=1000), ONE_SLOW, streams=4)
+    tried = result._tried([])["sizes_tried"]
+    assert 200 < result.rows[0]["machines"] <= 206 and len(tried) < 15
+
+
+@pytest.mark.slow
+def test_replicas_whose_batches_fill_slowly_are_run_until_they_have():
+    """A step takes 10 ms and 1 ms a request, so at 80% of the limit on requests it settles at 50 ms."""
+    step = {"base": 0.01, "prefill_token": 0, "sequence": 1e-3, "kv_token": 0}
+    fleet = js.Fleet([js.Group(40, discipline="llm", slots=256, step=step)])
+    workload = js.Workload(rate=40 * 0.8 / (1e-3 * 200), input_tokens=10, output_tokens=201, tokens_cv=0)
+    row = row_of(workload, fleet, streams=2)
+    assert row["mean_tpot"] == pytest.approx(0.01 / (1 - 0.8), rel=0.03) and row["jobs"] < 200_000
 
 
 def steady_log(rates, seconds=100):

@@ -166,14 +166,21 @@ def test_what_does_not_apply_is_refused(call, message):
 
 
 def test_settings_that_cannot_matter_get_a_warning_and_size_refuses_an_outage_that_it_cannot_test():
-    rules = replace(scaled().autoscale, initial=None)
-    short, fleet = daily().window(0, 300), replace(scaled(), priority={"gold": 1}, autoscale=rules)
+    short, fleet = daily().window(0, 300), replace(scaled(), priority={"gold": 1})
     with pytest.warns(js.InputWarning) as caught:
         js.compare(POLICY, short, fleet)
     text = " ".join(str(one.message) for one in caught)
-    assert "before the start of 1 outage" in text and "'gold'" in text and "can take 95 s to react" in text
+    assert "before the start of 1 outage" in text and "'gold'" in text
     with pytest.raises(js.InputError, match="the outage at start = 1800 would not be tested"):
         js.size("p99=1", POLICY, short, fleet)
+
+
+def test_on_a_log_the_autoscaler_starts_with_the_machines_that_the_first_load_asks_for():
+    """A minute of jobs that keep 1.9 machines busy: at a target of 50%, that asks for 4 of the 12."""
+    trace, fleet = js.Trace.of(np.arange(600) / 10, np.full(600, 0.19)), scaled(0.5)
+    fleet = replace(fleet, autoscale=replace(fleet.autoscale, initial=None, min_machines=1), outages=())
+    (row,) = js.compare(POLICY, trace, fleet).rows
+    assert row["machine_hours"] * 3600 / 60 == pytest.approx(4, abs=0.1)
 
 
 def test_defaults_that_do_not_suit_a_language_model_get_a_warning():

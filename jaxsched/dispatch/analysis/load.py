@@ -10,7 +10,7 @@ from jaxsched.dispatch.model.checks import MAX_MACHINES
 from jaxsched.dispatch.model.fleet import Fleet, Group
 from jaxsched.dispatch.model.machines import slowdowns
 from jaxsched.dispatch.workloads.generated import Workload
-from jaxsched.dispatch.workloads.jobs import power_of_two
+from jaxsched.dispatch.workloads.jobs import Source, power_of_two
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 
@@ -116,6 +116,20 @@ def usual_seconds(workload: Workload, fleet: Fleet) -> float:
     return workload.usual_length * float(slowdowns(fleet, workload.types).min(axis=1).max()) / slowest
 
 
+def filling_seconds(workload: Workload, fleet: Fleet) -> float:
+    """The time constant with which replicas that start empty approach their steady batches; 0 if they are overloaded.
+
+    A larger batch takes longer steps, which keep its requests longer, and so make it larger still. If a share u of a
+    replica's time grows with the batch, a response takes 1 / (1 - u) times its time alone, and settling that squared.
+    """
+    inputs, outputs = np.array([[workload.input_tokens], [workload.output_tokens]], float)
+    alone, load = float(llm_load.time_alone("response", fleet, inputs, outputs, 0)[0]), least_load(workload, fleet)
+    if load >= 1 or not math.isfinite(alone):
+        return 0.0
+    growing_share = load * max(1 - alone / usual_seconds(workload, fleet), 0)
+    return alone / (1 - growing_share) ** 2
+
+
 def _batch(workload: Workload, group: Group) -> float:
     """About how many of these requests a full replica holds."""
     tokens = (workload.input_tokens or 0) + (workload.output_tokens or 0)
@@ -136,7 +150,7 @@ def arrival_span(source: Workload | Trace, fleet: Fleet) -> float:
     return float(source.arrival[-1]) if isinstance(source, Trace) else source.jobs / at_a_rate(source, fleet).rate
 
 
-def check_suited(source: Workload | Trace, fleet: Fleet) -> None:
+def check_suited(source: Source, fleet: Fleet) -> None:
     """Refuse tokens on machines that need lengths, and lengths on machines that need tokens."""
     if source.has_tokens and not fleet.is_llm:
         raise InputError('these jobs have tokens and no lengths, so they need a --fleet file with discipline = "llm"')

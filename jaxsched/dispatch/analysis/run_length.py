@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxsched.dispatch.analysis.load import at_a_rate, least_load, usual_seconds
+from jaxsched.dispatch.analysis.load import at_a_rate, filling_seconds, fleet_seconds, least_load, usual_seconds
 from jaxsched.dispatch.model.checks import MAX_JOBS
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.generated import LENGTHS, DefaultJobs, Workload
@@ -12,8 +12,10 @@ from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError
 
 LEAST_WARM_UP = 2000  # jobs
-COUNTED = 4  # jobs are counted for each one of the warm-up
+COUNTED = 4  # jobs are counted for each one of the warm-up,
+AMPLE = 2**17  # but no more than this many, or than the warm-up has, unless machines fail at random
 MEMORY = 5  # the warm-up lasts this many of the slowest thing that the fleet remembers: a job, a burst, a repair
+FILLINGS = 3  # and this many of the time in which batches of requests approach their size
 OUTAGES_SEEN = 20  # in a stream, on average
 LONGEST = 2**22  # jobs in a stream, unless a cycle or a schedule needs more
 PAPERS_MOST_RATE = 40
@@ -86,13 +88,14 @@ def _whole_rounds(jobs: int, seconds: float | None, rate: float) -> int:
 def first_length(workload: Workload, fleet: Fleet) -> Length:
     """Long enough for all but queues near their limit to settle. It has whole cycles, and all that is scheduled."""
     least = max(LEAST_WARM_UP, MEMORY * (workload.concurrency or 0))
+    filling = filling_seconds(workload, fleet) if workload.has_tokens and not workload.concurrency else 0
     workload = at_a_rate(workload, fleet)
     rate, rules = workload.rate, fleet.autoscale
-    settling = MEMORY * _memory_seconds(workload, fleet)
+    settling = max(MEMORY * _memory_seconds(workload, fleet), FILLINGS * filling)
     failures = sum(group.count / (group.mtbf + group.mttr) for group in fleet.groups if group.mtbf and group.mttr)
     wanted = max(least, rate * settling, rate * OUTAGES_SEEN / failures / COUNTED if failures else 0)
     warm_up = math.ceil(min(wanted, max(LONGEST / (1 + COUNTED), rate * usual_seconds(workload, fleet) * MEMORY)))
-    counted = COUNTED * warm_up
+    counted = COUNTED * warm_up if failures else min(COUNTED * warm_up, max(warm_up, AMPLE))
 
     moments = [moment for one in fleet.outages for moment in (one.start, one.end) if moment < math.inf]
     moments += [moment for moment, _ in rules.schedule[1:]] if rules and not rules.repeat else []
@@ -109,11 +112,19 @@ def first_length(workload: Workload, fleet: Fleet) -> Length:
     return length
 
 
-def with_settled_start(workload: Workload, fleet: Fleet) -> Fleet:
-    """The fleet whose autoscaler starts with the machines that its target asks for, unless `initial` is given."""
+def with_settled_start(source: Workload | Trace, fleet: Fleet) -> Fleet:
+    """The fleet whose autoscaler starts with the machines that its target asks for, unless `initial` is given.
+
+    For a log, that is by the load of its first minutes: as long as the autoscaler remembers.
+    """
     if not (rules := fleet.autoscale) or not rules.target or rules.initial is not None:
         return fleet
-    load = least_load(at_a_rate(workload, fleet), replace(fleet, autoscale=None, outages=()))
+    whole = replace(fleet, autoscale=None, outages=())
+    if isinstance(source, Trace):
+        seconds = max(min(rules.stabilization, source.arrival[-1]), rules.period)
+        load = float(fleet_seconds(source.window(0, seconds), whole).sum() / seconds)
+    else:
+        load = least_load(at_a_rate(source, fleet), whole)
     needed = math.ceil(load * fleet.machines * fleet.full_utilization / rules.target - 1e-9)
     initial = min(max(needed, rules.min_machines, 1), fleet.machines)
     return replace(fleet, autoscale=replace(rules, initial=initial))
