@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxsched.dispatch.analysis.growth import has_settled, mean_response, queues_grow
+from jaxsched.dispatch.analysis.growth import has_settled, may_hide_a_rise, mean_response, queues_grow
 from jaxsched.dispatch.analysis.load import bounds_waits, is_overloaded
 from jaxsched.dispatch.analysis.run_length import (
     Length,
@@ -31,6 +32,7 @@ OUTAGE_WORK = 4 * USUAL_WORK  # few random outages fit in a stream, so they need
 # A run is cut to each key's streams if its work is over the value x that. 8 are as slow as 16 in vector lanes.
 FEWER_STREAMS = {32: 1, 16: 1, 4: 1, 2: 16}
 LINEAR = 3.4  # a run four times as long has responses this many times as long, or more, only in a growing queue
+LEVEL = 1.1  # a run four times as long has responses at most this many times as long, once they have settled
 CRITICAL = 1.5  # at the longest run, a queue that still grows by this factor is too near its limit to count as stable
 
 Found = TypeVar("Found")
@@ -86,17 +88,18 @@ class Signs(NamedTuple):
     response: float  # the mean
     has_settled: bool
     grows: bool
+    may_hide_a_rise: bool
 
     @classmethod
     def of(cls, totals: Totals, plan: Plan) -> "Signs":
         source, fleet = plan.source, plan.fleet
         is_settled = plan.is_long_run and isinstance(source, Workload) and has_settled(source, totals, fleet)
-        return cls(mean_response(totals), is_settled, queues_grow(source, totals, fleet))
+        return cls(mean_response(totals), is_settled, queues_grow(source, totals, fleet), may_hide_a_rise(totals))
 
     @classmethod
     def worst(cls, seeds: Sequence["Signs"]) -> "Signs":
-        responses, settled, growing = zip(*seeds, strict=True)
-        return cls(max(responses), all(settled), any(growing))
+        responses, settled, growing, unsure = zip(*seeds, strict=True)
+        return cls(max(responses), all(settled), any(growing), any(unsure))
 
 
 def is_long_run(source: Workload | Trace, fleet: Fleet) -> bool:
@@ -114,10 +117,12 @@ def _planned(workload: Workload, fleet: Fleet, length: Length, config: RunConfig
     return Plan(replace(workload, jobs=length.jobs), fleet, config, is_long_run=True)
 
 
-def _verdict(now: Signs, before: Signs, is_bounded: bool, is_longest: bool) -> Queues:
+def _verdict(now: Signs, before: Signs | None, is_bounded: bool, is_longest: bool) -> Queues:
     """Judge a policy's queues from its last two runs."""
-    if now.has_settled:
+    is_level = before is not None and now.response <= LEVEL * before.response
+    if now.has_settled and (is_level or is_longest or not now.may_hide_a_rise):
         return Queues.BOUNDED
+    before = before or now
     if is_longest:
         grows = now.grows or now.response > CRITICAL * before.response
     else:
@@ -149,13 +154,14 @@ def run_to_settle(
     if isinstance(source, Trace) or not is_long:
         found, signs = run(plan := Plan(source, fleet, config))
         return plan, found, _of_one_run(signs)
-    length, before, is_bounded = first_length(source, fleet), None, bounds_waits(fleet)
+    length, is_bounded = first_length(source, fleet), bounds_waits(fleet)
+    before: Sequence[Signs] = ()
     while True:
         found, signs = run(plan := _planned(source, fleet, length, config, fewer_streams))
         if not is_steady(source, fleet) or (is_overloaded(source, fleet) and not is_bounded):
             return plan, found, _of_one_run(signs)
         longer = length.longer()
-        verdicts = [_verdict(*pair, is_bounded, not longer) for pair in zip(signs, before or signs, strict=True)]
+        verdicts = [_verdict(*pair, is_bounded, not longer) for pair in zip_longest(signs, before)]
         if not longer or Queues.UNSETTLED not in verdicts:
             return plan, found, verdicts
         length, before = longer, signs

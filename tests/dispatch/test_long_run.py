@@ -110,7 +110,7 @@ def test_the_terminal_counts_no_misses_of_a_deadline_that_was_never_set(cli):
 
 
 def test_a_large_fleet_of_unlike_machines_is_bisected():
-    """Turns give a slow machine as many jobs as a fast one, so 1,000 jobs a second take over 200."""
+    """Turns give a slow machine as many jobs as a fast one, so at 1,000 jobs a second 200 are exactly full."""
     result = js.size("p99=1", POLICY, js.Workload(rate=1000), ONE_SLOW, streams=4)
     tried = result._tried([])["sizes_tried"]
     assert 200 < result.rows[0]["machines"] <= 206 and len(tried) < 15

@@ -10,6 +10,7 @@ from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 
 SETTLED = 0.02  # the most by which the mean response may differ between a run's halves, unless by chance
+UNNOTICED = 0.05  # the rise that a run must rule out, to count as settled without a shorter one beside it
 MEMORIES = 5  # a settled run lasts this many times as long as its queues remember
 SAMPLES = 320  # of a log's unfinished jobs, at equal steps in the number of arrivals
 SUSTAINED = 5  # a load is sustained if it lasts this many times as long as a job first stayed
@@ -37,11 +38,20 @@ def _halves(totals: Totals) -> tuple[np.ndarray, np.ndarray]:
     return early, late_response / np.maximum(late_completed, 1)
 
 
+def _chance(rise: np.ndarray) -> float:
+    """How far from 0 the mean of the streams' rises may be by chance."""
+    return float(2.5 * rise.std(ddof=1) / np.sqrt(rise.size)) if rise.size > 1 else 0.0
+
+
 def _has_risen(early: np.ndarray, late: np.ndarray, allowed: float) -> bool:
     """Whether a figure of each stream rose by more than is `allowed`, and by more than chance."""
-    rise = late - early
-    chance = 2.5 * rise.std(ddof=1) / np.sqrt(rise.size) if rise.size > 1 else 0
-    return bool(rise.mean() > max(allowed, chance))
+    return bool((late - early).mean() > max(allowed, _chance(late - early)))
+
+
+def may_hide_a_rise(totals: Totals) -> bool:
+    """Whether the streams differ so much that responses may have risen between the run's halves unnoticed."""
+    early, late = _halves(totals)
+    return bool((late - early).mean() + _chance(late - early) > UNNOTICED * mean_response(totals))
 
 
 def _relaxation(workload: Workload, totals: Totals, fleet: Fleet) -> float:
