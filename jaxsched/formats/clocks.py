@@ -95,11 +95,11 @@ def check(column: Column, stamps: Instants, began: np.ndarray, stays: np.ndarray
         if is_repeated:
             back = np.diff(seconds, prepend=0) <= -600
             usual = (within(start - HOUR).sum() + within(start + HOUR).sum()) / 2
-            is_shown = back.any() and inside[back].all()
+            is_shown = bool(back.any() and inside[back].all())
             is_ruled_out = not is_shown and inside.sum() < 2 * usual - 5 * np.sqrt(usual)
             is_shown |= not is_ruled_out and inside.sum() > usual + 6 * np.sqrt(usual) > 0
         else:
-            is_ruled_out = inside.any() or (from_stamps and ((began + stays - start) // HOUR == 0).any())
+            is_ruled_out = bool(inside.any() or (from_stamps and ((began + stays - start) // HOUR == 0).any()))
             is_shown = (
                 not is_ruled_out and min(within(start + shift, HOUR / 2).sum() for shift in (-HOUR / 2, HOUR)) >= 4
             )
