@@ -9,8 +9,13 @@ import pytest
 from hypothesis import settings
 
 from jaxsched.cli.main import main
-from jaxsched.selection import networks
 
+# XLA's compiler for the CPU spends half as long with these. Later versions refuse the second.
+XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+OPTIMISE_ALL = bool(os.environ.get("OPTIMISE_ALL"))
+if not OPTIMISE_ALL:
+    os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 # On a GPU, each test process would otherwise take 75% of the memory, and multiply matrices in TF32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if jax.default_backend() != "cpu":
@@ -22,6 +27,24 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(50_000)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+def is_optimised(test):
+    return OPTIMISE_ALL or jax.default_backend() != "cpu" or test.get_closest_marker("optimised") is not None
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=is_optimised, reverse=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Optimising code takes longer than most tests run it. No test gets code that was compiled the other way."""
+    plain = not is_optimised(item)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(plain)
+    if jax.config.values["jax_disable_most_optimizations"] != plain:
+        jax.config.update("jax_disable_most_optimizations", plain)
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,6 +69,8 @@ def shared():
 @pytest.fixture
 def small_dn3(monkeypatch):
     """The DRL selector's logic does not depend on its width, and a narrow one is quicker."""
+    from jaxsched.selection import networks
+
     monkeypatch.setitem(networks.WIDTHS, "dn3", networks.WIDTHS["dn1"])
 
 

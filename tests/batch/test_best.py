@@ -103,7 +103,7 @@ def test_under_a_time_limit_two_kinds_of_device_can_search_at_once(problem, monk
     [
         ("unrelated-makespan", {"nodes": 9, "tasks": 100}),
         ("load-balance", {"nodes": 30, "tasks": 100}),
-        ("vector-packing", {"tasks": 600}),  # several windows
+        pytest.param("vector-packing", {"tasks": 600}, marks=[pytest.mark.optimised, pytest.mark.slow]),  # in windows
     ],
 )
 def test_the_answer_depends_on_the_seed_and_not_on_the_cores_or_the_clock(problem, options, monkeypatch):

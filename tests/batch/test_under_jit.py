@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxsched.batch.registry import find_algorithm
 from jaxsched.runtime.kernels.analysis import analysed
 from jaxsched.runtime.kernels.module import build
 from tests.batch import plain
+from tests.kernels.checks import UNOPTIMISED
 
 KEY = jax.random.key(0)
 FIRST_FIT = jax.jit(ALGORITHMS["ff"].solve)
@@ -68,11 +70,12 @@ def test_sizes_that_the_caller_rounded_to_float32_overfill_no_bin():
     assert FIRST_FIT(rounded, KEY).assignment.tolist() == [0, 0, 1]
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=UNOPTIMISED)
 def through_xla(stage, batch, keys, starts):
     return jax.vmap(stage.__call__)(batch, keys, starts)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "names"),

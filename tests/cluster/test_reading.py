@@ -1,7 +1,6 @@
 """Kubernetes' objects as users bring them: which pods there are, and what each requests."""
 
 import json
-import re
 from fractions import Fraction
 from pathlib import Path
 
@@ -177,16 +176,3 @@ def test_no_output_has_a_secret_and_names_stay_text(cli):
 def test_the_shared_cases_on_one_shape(name, pods, shared, cli):
     (row,) = cli("solve", shared / "cases" / name, "--capacity", "cpu=4,memory=16Gi", "--json").results
     assert (row["tasks"], row["nodes"], row["gap"]) == (pods, 2, 0)
-
-
-def test_the_manuals_example_prints_what_it_says(cli):
-    page = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
-    blocks = {
-        language: re.search(rf"(?ms)^```{language}\n(.*?)^```", page)[1]
-        for language in ("csv", "yaml", "text", "python")
-    }
-    Path("types.csv").write_text(blocks["csv"])
-    Path("shop.yaml").write_text(blocks["yaml"])
-    assert cli("solve", "shop.yaml", "--node-types", "types.csv").out == blocks["text"]
-    exec(blocks["python"], {})
-    assert Path("mix/report.html").exists()

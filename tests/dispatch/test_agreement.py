@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import jaxsched as js
 from tests.dispatch.peers import plain_loop, with_simpy
 
-pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
+pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("ignore:queues grow")]
 
 TYPES = ["a", "b", "c", "d", "e"]
 SPEEDS, MACHINE_TYPES = np.array([1, 1, 2, 0.5, 1]), np.array([0, 0, 1, 2, 3])

@@ -1,6 +1,7 @@
 """The balancers that follow nginx, HAProxy and Envoy, against plain loops in exact arithmetic."""
 
 from fractions import Fraction
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +130,7 @@ def test_only_haproxy_can_draw_a_busy_machine_twice(name, chance):
     assert (busy[stuck + 1 :] == 0).mean() == pytest.approx(chance, abs=0.015)
 
 
+@partial(jax.jit, static_argnums=0)
 def choices_among(policy, usable, slots):
     """[steps, streams] The choices among idle machines. `usable` is [steps, machines, streams]."""
     _, machines, streams = usable.shape
@@ -139,7 +141,7 @@ def choices_among(policy, usable, slots):
         observation = js.Observation(
             **{"length": 1.0, "deadline": 1.0, "gap": 1.0, "type": 0, "machines": jnp.int32(machines)},
             **{"backlog": zero, "execution": zero + 1, "tiebreak": jnp.arange(machines), "usable": usable},
-            **{"match": usable, "speed": usable.astype(float), "slots": usable * jnp.array(slots)},
+            **{"match": usable, "speed": usable.astype(float), "slots": usable * slots},
             **{"unfinished": none, "finished": none, "mean_response": zero, "peak_response": zero},
         )
         return policy.act(None, memory, observation, key)
@@ -147,9 +149,7 @@ def choices_among(policy, usable, slots):
     def stream(*inputs):
         return jax.lax.scan(step, first_memory(policy, machines), inputs)[1]
 
-    return np.asarray(
-        jax.jit(jax.vmap(stream, -1, -1))(usable, jax.random.split(jax.random.key(0), (len(usable), streams)))
-    )
+    return jax.vmap(stream, -1, -1)(usable, jax.random.split(jax.random.key(0), (len(usable), streams)))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_a_balancer_passes_over_unusable_machines_and_takes_them_back(policy, sl
     usable, rng = np.ones((300, 4, 32), bool), np.random.default_rng(0)
     usable[100:200] = rng.random((100, 4, 32)) < 0.4
     usable[100:200, 2] |= ~usable[100:200].any(axis=1)
-    chosen = choices_among(policy, usable, slots)
+    chosen = np.asarray(choices_among(policy, usable, np.int32(slots)))
     assert np.take_along_axis(usable, chosen[:, None], axis=1).all()
     before, after = (np.bincount(part.ravel(), minlength=4) / part.size for part in (chosen[:100], chosen[200:]))
     np.testing.assert_allclose(after, before, atol=0.04)

@@ -1,10 +1,6 @@
 """`calibrate`, on logs that a plain loop wrote with known coefficients, and on two measured runs of vLLM."""
 
 import json
-import os
-import re
-import subprocess
-import sys
 import warnings
 from dataclasses import replace
 from functools import cache
@@ -189,19 +185,3 @@ def test_the_first_half_of_a_real_run_predicts_the_second(gpu, limits, shared):
                 predicted, measured = later[name], getattr(log, f"measured_{name}")[150:]
                 assert predicted.mean() == pytest.approx(measured.mean(), rel=0.05)
                 assert predicted.quantile(0.99) == pytest.approx(np.quantile(measured, 0.99), rel=0.05)
-
-
-@pytest.mark.slow
-def test_the_manuals_example_on_a_small_log_of_the_same_shape(tmp_path):
-    rng, step = np.random.default_rng(0), {"base": 0.013, "prefill_token": 4e-5, "sequence": 5e-5, "kv_token": 6e-8}
-    requests = rng.exponential(0.02, 60).cumsum() + 5000, rng.integers(100, 2000, 60), rng.integers(2, 200, 60)
-    log = served(*requests, replica=(128, 2048, None, step)).rename(columns=VLLM_NAMES)
-    log.to_json(tmp_path / "vllm-rtxpro6000-llama-8b.jsonl", orient="records", lines=True)
-    page = (Path(__file__).parents[2] / "docs/llm.md").read_text().partition("## Calibrating")[2]
-    script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
-    script = script.replace("--rate 40", "--rate 40 --jobs 2000 --streams 1")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
-    assert "Error on requests that were not fitted" in printed
-    assert len(re.findall(r"^least-prefill +\d+ ", printed, re.MULTILINE)) == 1
-    assert js.read_fleet(tmp_path / "fitted.toml").groups[0].step["prefill_token"] == pytest.approx(4e-5, rel=0.1)

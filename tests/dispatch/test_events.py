@@ -19,6 +19,7 @@ from jaxsched.dispatch.engine.outcome import FAILED, REJECTED, TIMED_OUT
 from jaxsched.dispatch.model.checks import TooManyJobs
 from jaxsched.dispatch.policies.haproxy_ring import shares
 from jaxsched.dispatch.simulate import simulate
+from tests.dispatch.combined import all_in_one
 
 BUSY = js.Workload(rate=30, jobs=1100, lengths="exponential")
 WATTS = {"idle_watts": 90, "busy_watts": 240}
@@ -90,11 +91,18 @@ def test_on_a_fifo_fleet_it_gives_the_fifo_engines_results_job_by_job(policy, co
     assert_same_jobs(run(policy, on_events(LIMITED), config=config), expected)
 
 
+# An engine is compiled for what its policy reads and for the traits of a proxy, so one policy of each kind runs alone.
+ALONE = ["round-robin", "least-request", "peak-ewma", "envoy-least-request", "haproxy-random", "scorer"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", [*js.POLICIES, lambda seen: seen.lowest(seen.backlog)])
+@pytest.mark.parametrize("policy", [*ALONE, lambda seen: seen.lowest(seen.backlog), "the others"])
 def test_so_it_does_for_every_policy_and_behind_a_cap_that_is_never_reached(policy):
+    others = [name for name in js.POLICIES if name not in ALONE]
+    policies = all_in_one(others) if policy == "the others" else load_policies(policy)
     capped = replace(UNLIKE, groups=[replace(group, max_jobs=10**6) for group in UNLIKE.groups])
-    assert_same_jobs(run(policy, capped), run(policy, UNLIKE))
+    for ours, theirs in zip(*(simulate(policies, BUSY, fleet, CONFIG) for fleet in (capped, UNLIKE)), strict=True):
+        assert_same_jobs(ours, theirs)
 
 
 @pytest.mark.short

@@ -62,6 +62,7 @@ def fates(runs):
     return Counter(fate[1] for run in runs for fate in run.fates)
 
 
+@pytest.mark.optimised
 def test_all_features_together():
     runs = [agree(seed, FEATURES, panic_threshold=(0.01, 0.5)[seed % 3 > 0]) for seed in range(40)]
     assert min(fates(runs)[status] for status in STATUS) > 50 and sum(sum(run.retries) for run in runs) > 500

@@ -14,10 +14,11 @@ import jaxsched as js
 from jaxsched.api.policies import load_policies
 from jaxsched.dispatch.analysis.totals import quantile
 from jaxsched.dispatch.config import RunConfig
-from jaxsched.dispatch.engine import blocks, program, tally
+from jaxsched.dispatch.engine import blocks, tally
 from jaxsched.dispatch.policies.registry import FIXED, NEWER
 from jaxsched.dispatch.simulate import _block_size, simulate
-from jaxsched.runtime.kernels.call import kernel, trying
+from jaxsched.runtime.kernels import call
+from tests.dispatch.combined import all_in_one
 from tests.dispatch.test_events import SHARED, troubled
 
 BUSY = js.Workload(rate=14, jobs=1100, lengths="exponential")
@@ -39,67 +40,56 @@ def assert_same(ours, theirs):
     jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, 1e-5, 1e-5), ours, theirs)
 
 
-def all_in_one(names):
-    """A policy that is any of these, by its parameter, so that one compiled program tries them all."""
-    policies = [policy for name in names for policy in load_policies(name)]
-
-    def act(chosen, memories, seen, key):
-        def branch(index):
-            memory, machine = policies[index].act(policies[index].params, memories[index], seen, key)
-            return [*memories[:index], memory, *memories[index + 1 :]], machine
-
-        return jax.lax.switch(chosen, [partial(branch, index) for index in range(len(policies))])
-
-    def init(chosen, machines):
-        return [policy.init(policy.params, machines) for policy in policies]
-
-    return [js.Policy(act, init, np.int32(index), tracks_jobs=True) for index in range(len(policies))]
-
-
-def in_lanes(count):
-    return lambda function, axes, lanes: kernel(function, axes, lanes=count)
-
-
-FORMS = {
-    "one lane": in_lanes(1),
-    "4 lanes": in_lanes(4),
-    "16 lanes": in_lanes(16),
-}
 RULES = [*FIXED, *NEWER]
 
 
-@pytest.mark.parametrize(
-    ("names", "fleet", "forms"),
-    [
-        (["peak-ewma", "triage"], LIMITED, ["16 lanes"]),
-        pytest.param(["least-request"], SHARED, ["16 lanes"], marks=pytest.mark.slow),
-        pytest.param(RULES, LIMITED, list(FORMS), marks=pytest.mark.slow),
-        pytest.param(["peak-ewma", "earliest-finish"], troubled(), ["one lane", "16 lanes"], marks=pytest.mark.slow),
-    ],
-    ids=["the shortcut", "shared cores", "every policy on the shortcut", "every kind of event"],
-)
-def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, forms):
+def assert_as_vmap(monkeypatch, new_policies, fleet, widths):
+    """Each run gets policies that JAX has not seen, so that it is traced anew."""
     config, workload = dataclasses.replace(NOISY, streams=6, recorded=6), dataclasses.replace(BUSY, jobs=150)
     # Under `vmap` every branch copies every buffer, so these are made small. The jobs are compared one by one instead.
     for module, name, size in (
         (blocks, "FIRST_CAPACITY", 64),
         (blocks, "ROWS", 64),
-        *((one, "BINS", 4) for one in (blocks, program, tally)),
+        (blocks, "BINS", 4),
+        (tally, "BINS", 4),
     ):
         monkeypatch.setattr(module, name, size)
 
-    def results(form):
-        monkeypatch.setattr(program, "kernel", form)
-        return simulate(all_in_one(names), workload, fleet, config)
+    def results(**trial):
+        monkeypatch.setattr(call, "_trial", call.Trial(**trial))  # `trying` would clear what other tests have traced
+        return simulate(new_policies(), workload, fleet, config)
 
     jax.config.update("jax_disable_most_optimizations", True)  # which would take most of the time
     try:
-        expected = results(lambda function, axes, lanes: jax.vmap(function, axes))
+        expected = results(enabled=False)
     finally:
         jax.config.update("jax_disable_most_optimizations", False)
-    for form in forms:
-        for ours, theirs in zip(results(FORMS[form]), expected, strict=True):
+    for lanes in widths:
+        for ours, theirs in zip(results(enabled=True, lanes=lanes), expected, strict=True):
             assert_same(ours, theirs)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("names", "fleet", "widths"),
+    [
+        (["peak-ewma", "triage"], LIMITED, [16]),
+        pytest.param(["least-request"], SHARED, [16], marks=pytest.mark.slow),
+        pytest.param(RULES, LIMITED, [1, 4, 16], marks=pytest.mark.slow),
+        pytest.param(["peak-ewma", "earliest-finish"], troubled(), [1, 16], marks=pytest.mark.slow),
+    ],
+    ids=["the shortcut", "shared cores", "every policy on the shortcut", "every kind of event"],
+)
+def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, widths):
+    assert_as_vmap(monkeypatch, partial(all_in_one, names), fleet, widths)
+
+
+@pytest.mark.optimised
+@pytest.mark.slow
+def test_so_it_does_for_the_scorer_whose_weights_all_lanes_share(monkeypatch):
+    """On machines of speed 1 a length times its slowdown is exact, so it cannot matter which products XLA fuses."""
+    (scorer,), fleet = load_policies("scorer"), js.Fleet.of(io=2, compute=1)
+    assert_as_vmap(monkeypatch, lambda: [dataclasses.replace(scorer, act=partial(scorer.act))], fleet, [1, 16])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +131,7 @@ def test_the_length_of_a_call_or_of_a_table_of_jobs_changes_no_bit(monkeypatch):
 
 @pytest.mark.slow
 def test_no_loop_copies_a_table():
-    with trying(lanes=4) as trial:
+    with call.trying(lanes=4) as trial:
         run("peak-ewma", troubled(), NOISY)
         run("peak-ewma", LIMITED, NOISY)
     assert len(trial.built) >= 2

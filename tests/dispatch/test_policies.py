@@ -11,6 +11,7 @@ import jaxsched as js
 from jaxsched.api.policies import load_policies
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.simulate import simulate
+from tests.dispatch.combined import all_in_one
 from tests.dispatch.peers import plain_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
@@ -32,21 +33,17 @@ def shares(*arguments, **options):
     return np.bincount(chosen, minlength=arguments[2].machines) / len(chosen)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name if name in ("triage", "peak-ewma") else pytest.param(name, marks=pytest.mark.slow) for name in js.POLICIES],
-)
+@pytest.mark.parametrize("name", ["triage", "peak-ewma", pytest.param("every policy", marks=pytest.mark.slow)])
 def test_neither_chunks_nor_padding_change_a_policys_numbers(name):
+    policies = all_in_one(js.POLICIES) if name == "every policy" else load_policies(name)
     options = RunConfig(streams=5, seed=3, random_ties=True, estimate_error=0.2, recorded=5)
-    whole, cut = (
-        simulate(load_policies(name), SMALL, MIXED, dataclasses.replace(options, **changes))[0]
-        for changes in ({}, {"chunk": 2, "width": 16})
-    )
-    assert whole.sums["work"].min() > 0
-    assert len(set(whole.sums["work"])) == 5
-    for total in whole.sums:
-        np.testing.assert_array_equal(whole.sums[total], cut.sums[total])
-    np.testing.assert_array_equal(whole.histogram, cut.histogram)
+    configs = options, dataclasses.replace(options, chunk=2, width=16)
+    for whole, cut in zip(*(simulate(policies, SMALL, MIXED, config) for config in configs), strict=True):
+        assert whole.sums["work"].min() > 0
+        assert len(set(whole.sums["work"])) == 5
+        for total in whole.sums:
+            np.testing.assert_array_equal(whole.sums[total], cut.sums[total])
+        np.testing.assert_array_equal(whole.histogram, cut.histogram)
 
 
 def test_other_policies_change_nothing_and_another_seed_does():
@@ -65,7 +62,7 @@ def test_simultaneous_jobs_go_one_to_each_idle_machine(name):
 
 @pytest.mark.slow
 def test_one_machine_serves_under_every_policy():
-    rows = js.compare(None, js.Trace.of([0, 1, 1], [2, 0, 1], deadline=2), js.Fleet.of(1)).rows
+    rows = js.compare(all_in_one(js.POLICIES), js.Trace.of([0, 1, 1], [2, 0, 1], deadline=2), js.Fleet.of(1)).rows
     assert {(row["mean_response"], row["success_rate"]) for row in rows} == {(5 / 3, 1)}
 
 

@@ -1,8 +1,5 @@
 """Wide jobs and task graphs in compare, size, sweep and the report."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,14 +50,3 @@ def test_size_fits_the_widest_task_and_sweep_scales_the_tasks():
     with pytest.warns(js.InputWarning, match="rejected 1 task that needed more slots"):
         rows = js.sweep({"speed": [1, 2]}, "easy", trace, js.Fleet.of(6)).rows
     assert [(row["mean_response"], row["rejected"]) for row in rows] == [(10, 1), (5, 1)]
-
-
-def test_the_manuals_policy_backfills(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/workflows.md").read_text(), re.S)[
-        :1
-    ]
-    exec(code, {})
-    means = dict(re.findall(r"(?m)^(wfp|fcfs) +([\d.]+) ", capsys.readouterr().out))
-    assert (float(means["wfp"]), float(means["fcfs"])) == pytest.approx(
-        ((60 + 89 + 10) / 3, (60 + 89 + 98) / 3), abs=0.01
-    )

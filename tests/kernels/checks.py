@@ -3,6 +3,8 @@ import numpy as np
 
 from jaxsched.runtime.kernels.call import kernel
 
+UNOPTIMISED = {"xla_backend_optimization_level": 0}  # for a reference, which runs once
+
 
 def plain(tree):
     def unwrap(x):
@@ -13,7 +15,7 @@ def plain(tree):
 
 def assert_as_xla(function, *arguments, in_axes=0, lanes=(1, 8), rtol=0.0, atol=0.0):
     """The kernel gives what `jit(vmap)` gives, and exactly the same for each number of lanes."""
-    expected = plain(jax.jit(jax.vmap(function, in_axes))(*arguments))
+    expected = plain(jax.jit(jax.vmap(function, in_axes), compiler_options=UNOPTIMISED)(*arguments))
     results = [plain(jax.jit(kernel(function, in_axes, lanes=width))(*arguments)) for width in lanes]
     for result in results:
         assert jax.tree.structure(result) == jax.tree.structure(expected)

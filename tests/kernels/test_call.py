@@ -12,6 +12,8 @@ from jaxsched.runtime.kernels.call import NoKernelWarning, kernel
 from jaxsched.runtime.kernels.module import build
 from tests.kernels.checks import assert_as_xla
 
+pytestmark = pytest.mark.optimised
+
 STARTS, COUNTS = np.arange(1, 20, dtype=np.int32), np.arange(19 * 99, dtype=np.int32).reshape(19, 99)
 
 

@@ -7,6 +7,8 @@ from jax import lax
 
 from jaxsched.runtime.kernels.call import kernel, trying
 
+pytestmark = pytest.mark.optimised
+
 STARTS = np.arange(1, 20, dtype=np.int32)
 
 

@@ -14,6 +14,8 @@ from jaxsched.runtime.kernels.call import kernel
 from jaxsched.runtime.kernels.rewrites import IN_JAX
 from tests.kernels.checks import assert_as_xla
 
+pytestmark = pytest.mark.optimised
+
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float32", "float64"]
 RANDOM = np.random.default_rng(0)

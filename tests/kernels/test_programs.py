@@ -10,6 +10,8 @@ from jax import lax
 
 from tests.kernels.checks import assert_as_xla
 
+pytestmark = pytest.mark.optimised
+
 SHAPES = {"a": (), "b": (), "c": (), "p": (5,), "q": (5,), "x": (70,), "y": (70,), "z": (70,), "t": (5, 70)}
 SCALARS, LONG, VECTORS = "abc", "xyz", "pqxyz"
 

@@ -20,6 +20,8 @@ from tests.kernels import test_primitives, test_programs
 from tests.kernels.checks import assert_as_xla
 from tests.kernels.test_call import COUNTS, STARTS, collatz
 
+pytestmark = pytest.mark.optimised
+
 needs_assembler = pytest.mark.skipif(platform.system() != "Linux", reason="NVIDIA's assembler is installed on Linux")
 
 

@@ -59,6 +59,7 @@ def test_q_learning_neither_explores_nor_bootstraps_from_an_unusable_machine():
     assert float(loss) == pytest.approx((1 + 0.5 * np.sort(q)[-2] - q[0]) ** 2 / 2, rel=1e-5)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "short"),

@@ -33,6 +33,7 @@ def same_weights(one, other):
     return jax.tree.all(jax.tree.map(np.array_equal, one.params, other.params))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     "agent", [pytest.param("dqn", marks=pytest.mark.short), pytest.param("airl", marks=pytest.mark.slow)]
 )
@@ -42,6 +43,7 @@ def test_a_q_network_learns_to_beat_earliest_finish_on_a_skewed_load(agent):
     assert result[agent]["mean_response"] < 1.05 * result["earliest-finish"]["mean_response"]
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_ppo_learns_to_beat_the_best_rule_and_serves_another_fleet_size(tmp_path):
     js.train_dispatch("ppo", SKEWED, hyperparameters={"epochs": 3}, out=tmp_path)
@@ -56,6 +58,7 @@ def mismatched(job):
     return job.execution / job.length
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("agent", "short"),
     [
@@ -74,6 +77,7 @@ def test_an_agent_follows_a_reward_of_ones_own(tmp_path, agent, short):
         js.train_dispatch(agent, workload, hyperparameters=short, reward=lambda j: j.wait, out=tmp_path, resume=True)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_the_command_reads_a_reward_from_a_file(cli, tmp_path):
     (tmp_path / "mine.py").write_text("def slow(job):\n    return job.execution / job.length\n")
@@ -114,6 +118,7 @@ def test_a_grid_over_sizes_resumes_and_loads_in_its_order(tmp_path):
     assert same_weights(loaded[1], js.train_dispatch("dqn", hyperparameters=SHORT | loaded[1].grid_point).policies[0])
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_the_scorer_learns_from_nothing_and_obeys_its_price():
     short = {
@@ -130,6 +135,7 @@ def test_the_scorer_learns_from_nothing_and_obeys_its_price():
     assert dear["mean_response"] < cheap["mean_response"]
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_the_shipped_scorer_serves_any_size_and_time_scale():
     results = []
@@ -142,6 +148,7 @@ def test_the_shipped_scorer_serves_any_size_and_time_scale():
     assert results[1] == results[2]
 
 
+@pytest.mark.optimised
 def test_the_guard_holds_bad_weights_near_earliest_finish():
     shipped = scorer.shipped()
     perverse = shipped.params | {"output": -10 * shipped.params["output"]}

@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jaxsched as js
 from jaxsched.runtime.runs import load_arrays
+from jaxsched.selection import labels
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
 
@@ -144,7 +146,7 @@ def test_two_processes_train_the_selector_that_one_does(cli, start, tmp_path, sm
 
 
 @pytest.mark.slow
-def test_two_processes_label_as_one_does_and_reuse_the_first_one_s_chunks(tmp_path):
+def test_two_processes_label_as_one_does_and_reuse_the_first_one_s_chunks(tmp_path, monkeypatch):
     script = """
 import sys, numpy as np, jaxsched as js
 from pathlib import Path
@@ -153,19 +155,18 @@ from jaxsched.selection import labels
 labels.CHUNK = 35
 @on_hosts
 def label(labels):
-    np.save(sys.argv[3] + ".npy", js.label_pool(int(sys.argv[4]), labels, algorithms=["random"], tasks=30).objective)
-flags = {"coordinator": sys.argv[1], "processes": 2, "process_id": int(sys.argv[2])}
-label(labels=Path(sys.argv[3]), **(flags if sys.argv[1] else dict.fromkeys(flags)))
+    np.save(sys.argv[3] + ".npy", js.label_pool(70, labels, algorithms=["random"], tasks=30).objective)
+label(labels=Path(sys.argv[3]), coordinator=sys.argv[1], processes=2, process_id=int(sys.argv[2]))
 """
-
-    def launch(address, index, name, count):
-        return subprocess.Popen([sys.executable, "-c", script, address, str(index), tmp_path / name, str(count)])
-
-    assert [one.wait(PATIENCE) for one in (launch("", 0, "alone", 70), launch("", 0, "first", 35))] == [0, 0]
-    stored, address = (tmp_path / "first/chunk-0000-35.safetensors").stat(), f"127.0.0.1:{free_port()}"
-    assert [one.wait(PATIENCE) for one in (launch(address, 0, "first", 70), launch(address, 1, "second", 70))] == [0, 0]
-    for name in ("first", "second"):
-        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), np.load(tmp_path / "alone.npy"))
+    monkeypatch.setattr(labels, "CHUNK", 35)
+    alone = js.label_pool(70, algorithms=["random"], tasks=30)
+    js.label_pool(35, tmp_path / "first", algorithms=["random"], tasks=30)
+    stored, names = (tmp_path / "first/chunk-0000-35.safetensors").stat(), ("first", "second")
+    command = sys.executable, "-c", script, f"127.0.0.1:{free_port()}"
+    group = [subprocess.Popen([*command, str(index), tmp_path / name]) for index, name in enumerate(names)]
+    assert [one.wait(PATIENCE) for one in group] == [0, 0]
+    for name in names:
+        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), alone.objective)
     assert (tmp_path / "first/chunk-0000-35.safetensors").stat().st_ino == stored.st_ino
     assert not (tmp_path / "second").exists()
 

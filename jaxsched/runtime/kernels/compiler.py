@@ -20,6 +20,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str = ""
+    optimised: bool = True  # if not, the code compiles up to ten times sooner and runs about half as fast
 
     @property
     def near(self) -> bool:
@@ -30,20 +31,25 @@ class Target(NamedTuple):
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         layout = {"reloc": "pic", "codemodel": "small"} if self.near else {}
-        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=2, **layout)
+        level = 2 if self.optimised else 0
+        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=level, **layout)
 
 
 def fingerprint(text: str, target: Target) -> str:
     return hashlib.sha256(f"{llvmlite.__version__} {target} {text}".encode()).hexdigest()[:32]
 
 
-def _passes_for_lanes(lines: int) -> llvm.ModulePassManager:
-    """Code in lanes is already vectors. LLVM's full pipeline takes three times as long on it, for little."""
+def _few_passes(*names: str) -> llvm.ModulePassManager:
     passes = llvm.create_new_module_pass_manager()
-    unrolling = ("loop_unroll", "instruction_combine", "simplify_cfg") if lines < LONG else ()
-    for name in ("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate", *unrolling):
+    for name in names:
         getattr(passes, f"add_{name}_pass")()
     return passes
+
+
+def _passes_for_lanes(lines: int) -> llvm.ModulePassManager:
+    """Code in lanes is already vectors. LLVM's full pipeline takes three times as long on it, for little."""
+    unrolling = ("loop_unroll", "instruction_combine", "simplify_cfg") if lines < LONG else ()
+    return _few_passes("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate", *unrolling)
 
 
 def _compile(text: str, target: Target, lanes: int) -> bytes:
@@ -53,7 +59,10 @@ def _compile(text: str, target: Target, lanes: int) -> bytes:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = True
     builder = llvm.create_pass_builder(machine, tuning)
-    passes = builder.getModulePassManager() if lanes == 1 else _passes_for_lanes(text.count("\n"))
+    if not target.optimised:
+        passes = _few_passes("always_inliner", "sroa")
+    else:
+        passes = builder.getModulePassManager() if lanes == 1 else _passes_for_lanes(text.count("\n"))
     passes.run(module, builder)
     return machine.emit_assembly(module).encode() if target.triple.startswith("nvptx") else machine.emit_object(module)
 

@@ -91,7 +91,8 @@ def with_handler(module: Module) -> str:
 
 def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callable[..., Any]:
     """A function of the inputs that gives the results, and the workspace after them."""
-    text, target = with_handler(module), host()
+    text = with_handler(module)
+    target = host()._replace(optimised=not jax.config.values["jax_disable_most_optimizations"])
     if vector_width() == 16 and not module.has_vectors:  # under AVX-512, scalar choices are slower, through masks
         target = target._replace(features=f"{target.features},-avx512f")
     name = f"jaxsched_{fingerprint(text, target)}"
