@@ -39,4 +39,4 @@ def assemble(program: Program, mapped: tuple[bool, ...], card: str = "sm_90") ->
 
 
 def for_arm(program: Program, mapped: tuple[bool, ...], lanes: int) -> bytes:
-    return compiled(cpu.with_handler(build(program, mapped, lanes)), ARM, lanes)
+    return compiled(cpu.with_handler(build(program, mapped, lanes)), ARM, in_full=lanes == 1)

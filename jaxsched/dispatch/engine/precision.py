@@ -48,9 +48,6 @@ class Precise(NamedTuple):
     def is_before(self, other: "Precise") -> Array:
         return jnp.where(self.value == other.value, self.residue < other.residue, self.value < other.value)
 
-    def equals(self, other: "Precise") -> Array:
-        return jnp.logical_and(self.value == other.value, self.residue == other.residue)
-
     def least(self) -> "Precise":
         """Of an array of them."""
         value = jnp.min(self.value)

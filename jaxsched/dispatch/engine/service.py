@@ -41,7 +41,7 @@ def _enqueue(state: State, machine: Array, new: Node) -> State:
 
 def _soonest(due: Precise) -> Node:
     moment = due.least()
-    return Node(first_marked(due.equals(moment)), moment)
+    return Node(first_marked((due.value == moment.value) & (due.residue == moment.residue)), moment)
 
 
 def _visit(state: State, machine: Array, row: Array, job: Job, waited: Any) -> Visit:

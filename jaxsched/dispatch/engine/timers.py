@@ -6,16 +6,17 @@ and again, are not kept in order: they are searched only when one of them may be
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from jaxsched.dispatch.engine.heap import Heaps, Node, is_before
 from jaxsched.dispatch.engine.precision import NEVER, NOT_DUE, Precise
-from jaxsched.dispatch.engine.tables import NONE, ZERO, first_marked, put, row_if, select, when
+from jaxsched.dispatch.engine.tables import NONE, ZERO, put, row_if, select, when
 
 UNORDERED_ROWS = 64
+NO_TIMER = Node(NONE, (NOT_DUE, ZERO))
 
 
 class Timers(NamedTuple):
@@ -27,8 +28,7 @@ class Timers(NamedTuple):
 
     @classmethod
     def none(cls, rows: int) -> "Timers":
-        nothing = Node(NONE, (NOT_DUE, ZERO))
-        return cls(Heaps.empty(rows, nothing.key, True), nothing, nothing)
+        return cls(Heaps.empty(rows, NO_TIMER.key, True), NO_TIMER, NO_TIMER)
 
     @property
     def first(self) -> Node:
@@ -55,12 +55,12 @@ class Timers(NamedTuple):
     def known_until(self, moment: Precise, rows_used: Any) -> "Timers":
         """The timers, such that `first` has its row unless it is later than `moment`."""
 
+        def earlier(row: Array, first: Node) -> Node:
+            other = self.heaps.node(row)
+            return select(is_before(other.key, first.key), other, first)
+
         def search(_: Node) -> Node:
-            moments, order = jax.tree.map(lambda column: column[:UNORDERED_ROWS], self.heaps.key)
-            moments = select(jnp.arange(len(order)) < rows_used, moments, NOT_DUE)
-            least = moments.least()
-            order = jnp.where(moments.equals(least), order, np.iinfo(np.int32).max)
-            return Node(first_marked(order == order.min()), (least, order.min()))
+            return lax.fori_loop(ZERO, jnp.minimum(rows_used, UNORDERED_ROWS), earlier, NO_TIMER)  # type: ignore[no-any-return]
 
         may_be_due = (self.unordered.row < 0) & ~moment.is_before(self.unordered.key[0])
         return self._replace(unordered=when(may_be_due, search, self.unordered))

@@ -43,7 +43,8 @@ class Code:
         self.lines: list[str] = []
         self.label = "entry"
         self.depth = 0  # of loops around this point
-        self.has_vectors = lanes > 1  # or has loops that LLVM may turn into vectors, where time is spent
+        self.has_vectors = lanes > 1
+        self.longest_loop = 0  # over elements, within another loop
         self.known: ChainMap[Any, Value] = ChainMap()  # values that are computed on every path to this point
         self.changed_from: dict[str, tuple[Value, Value | None]] = {}  # values that equal another outside a mask
         self._numbers = itertools.count()
@@ -211,7 +212,7 @@ class Code:
         def row(at: Value, *state: Value) -> Sequence[Value]:
             return self.fold(shape[1:], lambda rest, *state: body((at, *rest), *state), *state)
 
-        self.has_vectors |= shape[0] > 16 and self.depth > 0
+        self.longest_loop = max(self.longest_loop, shape[0] if self.depth else 0)
         if shape[0] <= 2:
             for at in range(shape[0]):
                 state = tuple(row(constant(at), *state))

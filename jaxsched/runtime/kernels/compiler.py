@@ -11,7 +11,7 @@ import jax
 import llvmlite
 import llvmlite.binding as llvm
 
-LONG = 8000  # lines of IR, from which unrolling costs more than it saves
+LONG = 8000  # lines of IR, from which unrolling and the full pipeline cost more than they save
 
 _compiling = threading.Lock()  # LLVM runs one call at a time anyway, and a second thread may find its kernel done
 
@@ -46,13 +46,13 @@ def _few_passes(*names: str) -> llvm.ModulePassManager:
     return passes
 
 
-def _passes_for_lanes(lines: int) -> llvm.ModulePassManager:
-    """Code in lanes is already vectors. LLVM's full pipeline takes three times as long on it, for little."""
+def _quick_passes(lines: int) -> llvm.ModulePassManager:
+    """LLVM's full pipeline takes three to ten times as long, and gains little unless it turns loops into vectors."""
     unrolling = ("loop_unroll", "instruction_combine", "simplify_cfg") if lines < LONG else ()
     return _few_passes("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate", *unrolling)
 
 
-def _compile(text: str, target: Target, lanes: int) -> bytes:
+def _compile(text: str, target: Target, in_full: bool) -> bytes:
     machine, module = target.machine(), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -62,7 +62,7 @@ def _compile(text: str, target: Target, lanes: int) -> bytes:
     if not target.optimised:
         passes = _few_passes("always_inliner", "sroa")
     else:
-        passes = builder.getModulePassManager() if lanes == 1 else _passes_for_lanes(text.count("\n"))
+        passes = builder.getModulePassManager() if in_full else _quick_passes(text.count("\n"))
     passes.run(module, builder)
     return machine.emit_assembly(module).encode() if target.triple.startswith("nvptx") else machine.emit_object(module)
 
@@ -72,17 +72,17 @@ def _folder() -> Path | None:
     return Path(home) / "kernels" if home and "://" not in str(home) else None
 
 
-def compiled(text: str, target: Target, lanes: int) -> bytes:
+def compiled(text: str, target: Target, in_full: bool) -> bytes:
     """A file of the cache begins with the checksum of the rest, so that a damaged one is compiled and written again."""
     with _compiling:
         if not (folder := _folder()):
-            return _compile(text, target, lanes)
+            return _compile(text, target, in_full)
         path = folder / fingerprint(text, target)
         with suppress(OSError):
             stored = path.read_bytes()
             if hashlib.sha256(stored[32:]).digest() == stored[:32]:
                 return stored[32:]
-        code = _compile(text, target, lanes)
+        code = _compile(text, target, in_full)
         with suppress(OSError):  # a cache that cannot be written only costs time
             folder.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(f".{os.getpid()}")

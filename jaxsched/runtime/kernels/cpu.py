@@ -11,7 +11,7 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from jaxsched.runtime.kernels.compiler import Target, compiled, fingerprint
+from jaxsched.runtime.kernels.compiler import LONG, Target, compiled, fingerprint
 from jaxsched.runtime.kernels.module import Module
 
 # The offsets are those of the structures in xla/ffi/api/c_api.h, a stable interface. XLA first calls a handler with
@@ -93,12 +93,14 @@ def operation(module: Module, results: Sequence[jax.ShapeDtypeStruct]) -> Callab
     """A function of the inputs that gives the results, and the workspace after them."""
     text = with_handler(module)
     target = host()._replace(optimised=not jax.config.values["jax_disable_most_optimizations"])
-    if vector_width() == 16 and not module.has_vectors:  # under AVX-512, scalar choices are slower, through masks
+    # Under AVX-512 scalar choices are slower, through masks, and only long loops make up for that.
+    if vector_width() == 16 and not module.has_vectors and module.longest_loop <= 64:
         target = target._replace(features=f"{target.features},-avx512f")
+    in_full = module.lanes == 1 and (module.longest_loop > 16 or text.count("\n") < LONG)
     name = f"jaxsched_{fingerprint(text, target)}"
     with _registering:
         if name not in _libraries:
-            builder = llvm.JITLibraryBuilder().add_object_img(compiled(text, target, module.lanes))
+            builder = llvm.JITLibraryBuilder().add_object_img(compiled(text, target, in_full))
             _libraries[name] = builder.add_current_process().export_symbol("handler").link(_loader(host()), name)
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(_libraries[name]["handler"])))
     workspace = jax.ShapeDtypeStruct((module.workspace,), np.uint8)

@@ -39,7 +39,7 @@ def with_entry(module: Module) -> str:
 
 
 def ptx(module: Module) -> bytes:
-    return compiled(with_entry(module), TARGET, module.lanes)
+    return compiled(with_entry(module), TARGET, in_full=True)
 
 
 @cache

@@ -20,6 +20,7 @@ class Module(NamedTuple):
     text: str
     lanes: int
     has_vectors: bool
+    longest_loop: int  # over elements, which LLVM may turn into vectors
     inputs: int
     pointers: int  # that `@run` takes, the workspace among them
     aliases: dict[int, int]  # the inputs that are updated in place, and the outputs that they become
@@ -72,7 +73,9 @@ def build(program: Program, mapped: tuple[bool, ...], lanes: int, on_gpu: bool =
     run, workspace = _run(lanes, pointers, buffers, per_stream, results, scope.storage.workspace)
     constants = [_global(one.address, data) for (data, _), one in scope.storage.constants.items()]
     text = "\n".join([*constants, head, "entry:", *code.stack, *code.lines, "ret void", "}", *run])
-    return Module(text, lanes, code.has_vectors, len(inputs), pointers, aliases, workspace, scope.copies)
+    return Module(
+        text, lanes, code.has_vectors, code.longest_loop, len(inputs), pointers, aliases, workspace, scope.copies
+    )
 
 
 def _global(name: str, data: bytes) -> str:
