@@ -34,7 +34,7 @@ from jaxsched.dispatch.workloads.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.report.ranking import rank
 from jaxsched.report.results import ComparisonData, Row
-from jaxsched.report.summary import Figures, figures, mean_figures
+from jaxsched.report.summary import Metrics, figures, mean_figures
 from jaxsched.report.tables import comparison_text
 from jaxsched.report.unset_deadline import shown_comparison
 from jaxsched.report.words import listed
@@ -67,7 +67,7 @@ class Comparison(ComparisonData):
 class _Measured(NamedTuple):
     """The results of one plan. `seeds` and `histograms` are keyed by the policy's name."""
 
-    seeds: dict[str, list[Figures]]
+    seeds: dict[str, list[Metrics]]
     histograms: dict[str, np.ndarray]
     frames: dict[str, list["pd.DataFrame"]]  # by the table's name
     ceiling: SuccessBound | None
@@ -153,7 +153,7 @@ def _measure(
     return found, signs
 
 
-def _row(name: str, seeds: Sequence[Policy], each: Sequence[Figures], plan: Plan, grows: bool) -> Row:
+def _row(name: str, seeds: Sequence[Policy], each: Sequence[Metrics], plan: Plan, grows: bool) -> Row:
     """A policy's row, still without intervals. `each` has the figures of its seeds."""
     source, fleet, config, _ = plan
     row = identify(name, seeds) | {"machines": fleet.machines, "streams": config.streams, "jobs": plan.counted}

@@ -24,7 +24,7 @@ from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.machines import per_machine
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
-from jaxsched.report.summary import HOUR, QUEUED_TIMES, Figures, figures
+from jaxsched.report.summary import HOUR, QUEUED_TIMES, Metrics, figures
 
 USUAL_WORK = 2**26  # streams x jobs x machines, beyond which a run gets fewer streams unless the user set them
 TOKEN_COST = 16  # a request to a language model counts as this many jobs
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     def counted(self) -> int:
         return self.source.jobs - self.config.warm_up
 
-    def figures(self, totals: Totals) -> Figures:
+    def figures(self, totals: Totals) -> Metrics:
         """In the long run, usage is that of an average hour, without the time that the last jobs take to drain."""
         if not self.is_long_run:
             return figures(totals, self.source, self.fleet)
@@ -75,11 +75,11 @@ class Plan(NamedTuple):
         return figures(totals._replace(sums=sums), self.source, fleet)
 
 
-def without_limit(found: Figures) -> Figures:
+def without_limit(found: Metrics) -> Metrics:
     """The figures with infinite times, for a fleet that cannot keep up."""
     names = found.values.keys() & QUEUED_TIMES
     samples = {name: np.full_like(found.samples[name], np.nan) for name in names}
-    return Figures(found.values | dict.fromkeys(names, np.inf), found.samples | samples)
+    return Metrics(found.values | dict.fromkeys(names, np.inf), found.samples | samples)
 
 
 class Signs(NamedTuple):

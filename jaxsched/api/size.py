@@ -36,7 +36,7 @@ from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, counted
 from jaxsched.report.results import Row, SizingData
 from jaxsched.report.sizing_tables import sizing_text
-from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES, task_figures
+from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES, task_metrics
 from jaxsched.report.words import listed
 from jaxsched.runtime import devices
 
@@ -80,7 +80,7 @@ def _figure_names(fleet: Fleet, source: Workload | Trace) -> list[str]:
         *COUNTS,
         *resources,
         *of_tokens,
-        *task_figures(source),
+        *task_metrics(source),
     ]
 
 

@@ -19,7 +19,7 @@ import pyarrow.parquet
 from jaxsched.errors import InputError, needs_extra
 from jaxsched.formats.delimited import read_delimited
 from jaxsched.formats.opening import MAX_FILE, warn
-from jaxsched.formats.tables import ReadRequest, Table, listed, name_key
+from jaxsched.formats.tables import ReadRequest, Table, comma_list, name_key
 
 DOTTED = re.compile(r"\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*")  # two or, in much of the world, two thousand
 
@@ -109,8 +109,8 @@ def read_workbook(request: ReadRequest) -> Iterator[Table]:
     title = max(sheets, key=known_names, default="")
     if others := [other for other in sheets if other != title]:
         if alike := [other for other in others if known_names(other) == known_names(title)]:
-            raise InputError(f"{path} has several sheets to read ({listed([title, *alike])}); save one by itself")
-        warn(path, f"read the sheet {title!r} and not {listed(others)}, which have fewer of the expected columns")
+            raise InputError(f"{path} has several sheets to read ({comma_list([title, *alike])}); save one by itself")
+        warn(path, f"read the sheet {title!r} and not {comma_list(others)}, which have fewer of the expected columns")
     text, has_dotted_text = sheets.get(title, _Sheet("", False))
     tables = read_delimited(replace(request, blocks=iter([text])), ",")
     # As in a file with semicolons, the column's other cells must then settle the decimal mark.

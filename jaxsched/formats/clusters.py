@@ -12,7 +12,7 @@ from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.kubernetes.documents import is_kubernetes
 from jaxsched.formats.kubernetes.inventory import Inventory, read_inventory
 from jaxsched.formats.node_types import TypeTable, read_pod_table, single_type
-from jaxsched.formats.tables import TableOptions, listed
+from jaxsched.formats.tables import TableOptions, comma_list
 
 KUBELET_MAX_PODS = 110
 DISK = "ephemeral-storage"
@@ -74,7 +74,7 @@ def _cost_today(nodes: Sequence[Labels], types: Sequence[NodeType], notes: list[
     for kind in types:
         rows.setdefault(kind.labels[INSTANCE_TYPE], []).append(kind)
     if unknown := sorted({node.get(INSTANCE_TYPE, "a node with no type") for node in nodes} - {*rows}):
-        notes.append(f"Today's cost is not known, since the table has no price for {listed(unknown)}.")
+        notes.append(f"Today's cost is not known, since the table has no price for {comma_list(unknown)}.")
         return None
     prices = (
         min((len(kind.labels.items() - node.items()), kind.price) for kind in rows[node[INSTANCE_TYPE]])[1]
@@ -100,7 +100,7 @@ def _cautions(cluster: Cluster) -> Iterator[str]:
         yield f"No resources are requested by {counted(bare, 'pod')}; each takes only a place among a node's pods."
     places = [{ZONE: zone, **kind.labels} for kind in cluster.types for zone in cluster.zones or [""]]
     if idle := [each.full_name for each in cluster.daemons if not any(selects_node(each, at) for at in places)]:
-        yield f"No type has the labels that these DaemonSets select, so they take no share: {listed(idle)}."
+        yield f"No type has the labels that these DaemonSets select, so they take no share: {comma_list(idle)}."
 
 
 def _describe(found: Inventory, name: str) -> str:
@@ -115,7 +115,7 @@ def _describe(found: Inventory, name: str) -> str:
     what += f", {counted(len(found.daemons), 'DaemonSet')}" * bool(found.daemons)
     what += f", {counted(len(found.nodes), 'node')}" * bool(found.nodes)
     left_out = ", ".join(f"{counted(count, noun)} {why}".strip() for (noun, why), count in (+found.left_out).items())
-    requested = f" The pods request {listed(amounts) or 'nothing'}." * bool(found.pods)
+    requested = f" The pods request {comma_list(amounts) or 'nothing'}." * bool(found.pods)
     return f"Read {what} from {name}.{requested}" + f" Left out: {left_out}." * bool(left_out)
 
 
@@ -133,7 +133,7 @@ def read_cluster(files: ClusterFiles) -> NamedCluster:
         pods, description = read_pod_table(path, table, files.columns, files.table)
         found.pods += pods
         descriptions.append(description)
-    name = listed(path.name or str(path) for path in files.pods)
+    name = comma_list(path.name or str(path) for path in files.pods)
     if not 0 < (count := sum(each.count for each in found.pods)) <= MAX_PODS:
         mend = (
             f"The limit is {MAX_PODS:,} pods; use a part" if count else "Pass the output of kubectl get pods -A -o json"
@@ -161,7 +161,7 @@ def read_cluster(files: ClusterFiles) -> NamedCluster:
     given = {zone.strip() for zones in files.zones for zone in zones.split(",")} - {""}
     zones = sorted(given or {node[ZONE] for node in found.nodes if ZONE in node})
     if given and not (types := [kind for kind in types if kind.labels.get(ZONE, zones[0]) in zones]):
-        raise InputError(f"no type of {files.node_types} is in the zones {listed(zones)}; mend --zones")
+        raise InputError(f"no type of {files.node_types} is in the zones {comma_list(zones)}; mend --zones")
     if found.with_unknown_volumes and len(zones) != 1:
         raise InputError(
             f"{found.with_unknown_volumes[0]} has a volume that may tie it to a zone; also pass the output of "

@@ -17,7 +17,7 @@ from jaxsched.formats.tables import (
     Table,
     TableOptions,
     column_in_words,
-    listed,
+    comma_list,
     name_key,
     skipped_in_words,
 )
@@ -122,7 +122,7 @@ def _count_column(table: Table, others: list[int], has_sizes: bool, packing: boo
     if not has_sizes and not any(_has_sizes(table, i) for i in others if i not in found):
         return []
     if len(found) > 1:
-        names = listed(table.names[i] for i in found)
+        names = comma_list(table.names[i] for i in found)
         raise InputError(f"{table.path}: which column counts the items ({names})? Pass --column count=NAME")
     return found
 
@@ -133,7 +133,7 @@ def _size_column(table: Table, others: list[int]) -> int:
     candidates = known or numeric or [i for i in others if _has_sizes(table, i)] or others
     if len(candidates) != 1:
         raise InputError(
-            f"{table.path}: which column holds the sizes ({listed(table.names[i] for i in candidates)})? "
+            f"{table.path}: which column holds the sizes ({comma_list(table.names[i] for i in candidates)})? "
             "Pass --column NAME; or, if there is one for each node, choose an unrelated problem"
         )
     return candidates[0]
@@ -205,7 +205,7 @@ def _describe(table: Table, roles: dict[str, list[int]], unused: list[int]) -> s
     """Sentences that name the columns read for each role, the unused columns and the skipped rows."""
 
     def names(columns: list[int]) -> str:
-        return listed(column_in_words(table.names[i]) for i in columns)
+        return comma_list(column_in_words(table.names[i]) for i in columns)
 
     read = "; ".join(f"{role} from {names(columns)}" for role, columns in roles.items() if columns)
     left = f" Not used: {names(unused)}." if unused else ""
@@ -250,7 +250,7 @@ def _choose_columns(
         others = [i for i in others if i not in counts]
     if guessed := not chosen:
         if not others:
-            raise InputError(f"{table.path} has no column of sizes, only {listed(table.names)}")
+            raise InputError(f"{table.path} has no column of sizes, only {comma_list(table.names)}")
         chosen = others if per_node else [_size_column(table, others)]
     _check_header(table, labels, chosen, guessed)
     if per_node and guessed and len(chosen) == 1:

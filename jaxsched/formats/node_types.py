@@ -16,7 +16,7 @@ from jaxsched.formats.cells import MISSING, Column, matches
 from jaxsched.formats.instances_table import TOTAL
 from jaxsched.formats.kubernetes.pods import OLD_LABELS
 from jaxsched.formats.registry import read_table
-from jaxsched.formats.tables import Table, TableOptions, listed, name_key, skipped_in_words
+from jaxsched.formats.tables import Table, TableOptions, comma_list, name_key, skipped_in_words
 from jaxsched.formats.vectors import UNITS, Resource, parse_resources, read_resource_table
 
 GPU, AMD_GPU = "nvidia.com/gpu", "amd.com/gpu"
@@ -73,7 +73,7 @@ def _resource_columns(table: Table, wanted: Collection[str]) -> dict[str, int]:
             i: each for i, name in enumerate(table.names) if (each := _heading(name)).resource == resource.casefold()
         }
         if len(best := [i for i in headings if headings[i].allocatable] or list(headings)) > 1:
-            raise InputError(f"{table.path}: {listed(table.names[i] for i in best)} all give {resource}; keep one")
+            raise InputError(f"{table.path}: {comma_list(table.names[i] for i in best)} all give {resource}; keep one")
         found |= dict.fromkeys([resource], best[0]) if best else {}
     return found
 
@@ -171,7 +171,7 @@ class TypeTable:
         names, skipped = self.table.names, self.table.skipped
         read = [f"{role} from {names[i]!r}" for role, i in used.items() if name_key(role) != name_key(names[i])]
         unused = [name for i, name in enumerate(names) if i not in used.values()]
-        description = f"It takes {'; '.join(read)}. " * bool(read) + f"Not used: {listed(unused)}. " * bool(unused)
+        description = f"It takes {'; '.join(read)}. " * bool(read) + f"Not used: {comma_list(unused)}. " * bool(unused)
         return description + skipped_in_words(skipped) * bool(skipped)
 
     def types(self, resources: Collection[str]) -> tuple[list[NodeType], str]:

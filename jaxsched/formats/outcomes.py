@@ -12,7 +12,7 @@ from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.cells import Column, matches
 from jaxsched.formats.opening import warn
 from jaxsched.formats.registry import read_table
-from jaxsched.formats.tables import LIKE_A_VALUE, Table, listed, name_key, skipped_in_words
+from jaxsched.formats.tables import LIKE_A_VALUE, Table, comma_list, name_key, skipped_in_words
 from jaxsched.formats.times import durations, has_units
 from jaxsched.selection.examples import Examples
 
@@ -114,7 +114,7 @@ def _without_text(table: Table, columns: list[int]) -> list[int]:
     words = [i for i in columns if i != table.find("fold") and _is_text(table.column(i))]
     words = [i for i in words if not matches(table.column(i).text(), r"[-+.,\d]*\d").any()]
     if words:
-        warn(table.path, f"text is no cost, so these columns are left out: {listed(table.names[i] for i in words)}")
+        warn(table.path, f"text is no cost, so these columns are left out: {comma_list(table.names[i] for i in words)}")
     return [i for i in columns if i not in words]
 
 
@@ -197,7 +197,7 @@ def describe_examples(examples: Examples, source: str | Path, costs: str | Path 
     """What was read from an ASlib scenario or from two tables, in a few sentences."""
     files = " and ".join(Path(path).resolve().name for path in (source, costs) if path)
     features, algorithms = examples.feature_names, examples.algorithms
-    shown = [listed([*names[:8], "..."] if len(names) > 8 else names) for names in (features, algorithms)]
+    shown = [comma_list([*names[:8], "..."] if len(names) > 8 else names) for names in (features, algorithms)]
     return printable(
         f"Read {counted(len(examples), 'instance')} from {files}, with {counted(len(features), 'feature')} "
         f"({shown[0]}) and {counted(len(algorithms), 'algorithm')} ({shown[1]}). "

@@ -26,7 +26,7 @@ from jaxsched.formats.tables import (
     Table,
     TableOptions,
     column_in_words,
-    listed,
+    comma_list,
     name_key,
 )
 
@@ -130,7 +130,7 @@ def _filtered(table: Table, name: str, sign: str, values: list[str]) -> Table:
     equal = np.any([_equal(column, value) for value in values], axis=0)
     unwanted, choices = ~equal if sign == "=" else equal, " or ".join(value or "empty" for value in values)
     if len(table) and unwanted.all():
-        seen = listed(column.text().unique()[:50])
+        seen = comma_list(column.text().unique()[:50])
         raise InputError(
             printable(f"{table.path}: --where {name}{sign}{values[0]} leaves no row; the values are {seen}")
         )

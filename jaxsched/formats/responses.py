@@ -25,7 +25,7 @@ from jaxsched.formats import arrivals
 from jaxsched.formats.cells import Column
 from jaxsched.formats.job_rows import Jobs, Reading, jobs_in
 from jaxsched.formats.layouts import POOL_COLUMNS
-from jaxsched.formats.tables import Table, listed
+from jaxsched.formats.tables import Table, comma_list
 from jaxsched.formats.times import in_words
 
 ENOUGH = 100  # requests, for a log with no queueing to tell what its servers can take
@@ -137,7 +137,7 @@ def _check_one_pool(table: Table, server: str) -> None:
         shares = pools.text()[~table.column(server).missing()].value_counts(normalize=True)
         if len(table) >= ENOUGH and shares.iloc[0] < 0.99:
             raise InputError(
-                f"{table.path} has requests for several services ({listed(shares.index)}); choose one with "
+                f"{table.path} has requests for several services ({comma_list(shares.index)}); choose one with "
                 f"--where {pools.name}=NAME or, if any server may take any request, pass --column server={server}"
             )
 

@@ -33,7 +33,7 @@ def column_in_words(name: str) -> str:
     return f"column {name}" if name.isdecimal() else repr(name) if name else "the unnamed column"
 
 
-def listed(names: Iterable[str]) -> str:
+def comma_list(names: Iterable[str]) -> str:
     text = ", ".join(names)
     return text if len(text) <= 600 else text[:600] + "..."
 
@@ -115,7 +115,7 @@ class Table:
             mend = ". If that row is no header, pass --no-header and give columns by number, from 1"
         elif len(self.names) == 1 and " " in self.names[0]:
             mend = ". If no comma, tab, semicolon or bar separates the cells, pass --format spaces or --pattern"
-        raise InputError(f"{self.path} has no column {name!r}; its columns are {listed(self.names)}{mend}")
+        raise InputError(f"{self.path} has no column {name!r}; its columns are {comma_list(self.names)}{mend}")
 
     def column(self, key: int | str) -> Column:
         """A column by index or name."""

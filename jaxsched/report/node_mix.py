@@ -15,7 +15,7 @@ from jaxsched.cluster.model import ARCH, quantity_words
 from jaxsched.cluster.solve import Mix
 from jaxsched.errors import counted, printable
 from jaxsched.formats.clusters import NamedCluster
-from jaxsched.formats.tables import listed
+from jaxsched.formats.tables import comma_list
 from jaxsched.report.grids import Column, Grid
 
 HOURS_IN_A_MONTH = 730
@@ -152,8 +152,8 @@ class MixReport:
         names = (cluster.types[index].name for index in self.by_type)
         if burstable := [name for name in names if re.match(BURSTABLE, name)]:
             yield (
-                f"By their names, {listed(burstable)} are burstable, and sustain only part of their CPU at that price; "
-                "to leave a type out, pass --node-where."
+                f"By their names, {comma_list(burstable)} are burstable, and sustain only part of their CPU at that "
+                "price; to leave a type out, pass --node-where."
             )
         on_arm = (node for node in self.mix.nodes if cluster.types[node.type].labels.get(ARCH) == "arm64")
         pods = (cluster.pods[index] for node in on_arm for index in node.pods)
@@ -170,7 +170,9 @@ class MixReport:
         columns = [Column("type", [kind.name for kind in types], True), Column("nodes", [f"{n:,}" for n in counts])]
         if any(node.zone for node in self.mix.nodes):
             zones = (Counter(node.zone for node in self.mix.nodes if node.type == index) for index in self.by_type)
-            columns.append(Column("in zones", [listed(f"{z}: {n}" for z, n in each.items()) for each in zones], True))
+            columns.append(
+                Column("in zones", [comma_list(f"{z}: {n}" for z, n in each.items()) for each in zones], True)
+            )
         columns.append(Column("pods", [f"{pods[index]:,}" for index in self.by_type]))
         columns += [
             Column(name, [quantity_words(name, t.allocatable.get(name, 0)) for t in types]) for name in self.resources

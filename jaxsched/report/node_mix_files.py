@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from jaxsched.errors import printable
-from jaxsched.formats.tables import listed, write_csv
+from jaxsched.formats.tables import comma_list, write_csv
 from jaxsched.report.frame import Page, Picture, save_page
 from jaxsched.report.grids import Grid
 from jaxsched.report.node_mix import HOURS_IN_A_MONTH, MixReport
@@ -83,7 +83,7 @@ def save_mix(folder: Path, report: MixReport, settings: Mapping[str, Any]) -> No
 
     facts = {"Input": named.description}
     if named.nodes_today:
-        facts["Nodes today"] = listed(f"{count:,} × {name}" for name, count in named.nodes_today.most_common())
+        facts["Nodes today"] = comma_list(f"{count:,} × {name}" for name, count in named.nodes_today.most_common())
     caption = "For each type, how much of what its nodes can allocate is requested."
     sections: list[Grid | Picture] = [Picture("nodes", "The mix", caption, picture(report)), *report.grids()]
     save_page(folder, Page(report.answer(), facts, list(report.cautions()), sections, GUIDE, {}, settings))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxsched.dispatch.workloads.trace import BLOCKS
 from jaxsched.report.intervals import Variance, combined_half_width, of_mean, of_resamples, skew_factor
 from jaxsched.report.results import Row
-from jaxsched.report.summary import METRICS, RESOURCES, TASK_METRICS, TOKEN_METRICS, Figures, best_first, ranking_metric
+from jaxsched.report.summary import METRICS, RESOURCES, TASK_METRICS, TOKEN_METRICS, Metrics, best_first, ranking_metric
 
 
 def _by_seed(row: Row, name: str) -> dict[int, float]:
@@ -22,7 +22,7 @@ def _between_seeds(name: str, row: Row, other: Row) -> list[Variance]:
     return of_mean(list(own.values())) + of_mean(list(others.values()))
 
 
-def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) -> None:
+def rank(rows: Sequence[Row], spread: Mapping[str, Metrics], resampled: bool) -> None:
     """Add to each row its intervals, its differences from the leading row, and the keys `best` and `tied`.
 
     `spread` has each policy's figures, averaged over its seeds, on each stream or (if `resampled`) on each copy of a
@@ -72,7 +72,7 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Figures], resampled: bool) ->
             row[f"{name}_diff"], row[f"{name}_diff_ci"] = difference(name, row)
 
 
-def ranked_without_deadline(rows: Sequence[Row], samples: Mapping[str, Figures]) -> list[Row]:
+def ranked_without_deadline(rows: Sequence[Row], samples: Mapping[str, Metrics]) -> list[Row]:
     """Copies of the ranked rows of a generated workload, as they would be if its jobs had no deadline."""
     copies = [row | {"success_rate": np.nan} for row in rows]
     rank(copies, samples, resampled=False)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.slo import Slo, parse_slos
 from jaxsched.errors import InputError
-from jaxsched.report.summary import COUNTS, RESOURCES, TASK_METRICS, Figures
+from jaxsched.report.summary import COUNTS, RESOURCES, TASK_METRICS, Metrics
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 
 def expense(row: Row) -> tuple[float, float]:
-    """What a run used up, for ordering runs: its cost and then, as machines may be free, its machine-hours."""
+    """A sort key for runs: the cost, and then the machine-hours, since machines may have no price."""
     return row["cost"], row["machine_hours"]
 
 
@@ -49,7 +49,7 @@ class _ByPolicy(Result):
 
 @dataclass(frozen=True, repr=False)
 class ComparisonData(_ByPolicy):
-    _samples: dict[str, Figures]
+    _samples: dict[str, Metrics]
     _histograms: dict[str, np.ndarray]
     _frames: dict[str, list["pd.DataFrame"]]
 
@@ -80,7 +80,7 @@ class ComparisonData(_ByPolicy):
 
 @dataclass(frozen=True, repr=False)
 class SizingData(_ByPolicy):
-    _fleet_of: Callable[[Row], Fleet]  # a row that has an answer, or its `autoscaled` part
+    _fleet_of: Callable[[Row], Fleet]  # the fleet that a sized row, or its `autoscaled` part, names
     # Only saving needs these two, so they simulate when they are called.
     _tried: Callable[[list[str]], dict[str, list[Row]]]  # tables, with full figures near the named policies' answers
     _comparison_on: Callable[[Row], ComparisonData]  # of the policies on a row's fleet, or else on a likely one
@@ -103,7 +103,7 @@ class SizingData(_ByPolicy):
         return next((row for row in rows if row["machines"] and row["real_balancer"]), rows[0])
 
     def cheapest_first(self) -> list[Row]:
-        """Each policy's `autoscaled` part, with the keys that name the policy, by cost. Empty for a fixed fleet."""
+        """A row for each policy's autoscaled answer, from the cheapest. Empty for a fleet with no autoscaler."""
         names = ("policy", "sees", "real_balancer")
         rows = [{name: row[name] for name in names} | row["autoscaled"] for row in self.rows if "autoscaled" in row]
         return sorted(rows, key=lambda row: expense(row) if row["machines"] else (math.inf,))

@@ -23,7 +23,7 @@ COUNTS = ("completed", *CAUSES, "retries")
 HOUR, KILOWATT_HOUR = 3600.0, 3.6e6  # in seconds and joules
 
 
-class Figures(NamedTuple):
+class Metrics(NamedTuple):
     """One policy's METRICS and COUNTS, and the other figures that its fleet has, by name."""
 
     values: dict[str, float]  # over all streams
@@ -56,12 +56,12 @@ def _mean_of_defined(sample: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else np.nan
 
 
-def task_figures(source: Source) -> list[str]:
+def task_metrics(source: Source) -> list[str]:
     """The figures that a run gains when its jobs have tasks."""
     return [*TASK_METRICS[: 1 + source.graphs.has_several_tasks], "too_large"] if source.graphs else []
 
 
-def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
+def figures(totals: Totals, source: Source, fleet: Fleet) -> Metrics:
     sums, quantiles = totals.sums, {name: (share, "response") for name, share in QUANTILES.items()}
     completed = sums["jobs"] - np.sum([sums[cause] for cause in CAUSES], axis=0)
     samples = {
@@ -74,7 +74,7 @@ def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
         "cost": sums["cost"],
     }
     samples |= {
-        name: _mean(sums[name], completed) if name in TASK_METRICS else sums[name] for name in task_figures(source)
+        name: _mean(sums[name], completed) if name in TASK_METRICS else sums[name] for name in task_metrics(source)
     }
     if fleet.has_watts:
         samples["energy_kwh"] = sums["energy"] / KILOWATT_HOUR
@@ -91,11 +91,11 @@ def figures(totals: Totals, source: Source, fleet: Fleet) -> Figures:
             time_quantile(totals, share, measure),
             quantile(_histogram(totals, measure), share),
         )
-    return Figures(values, samples)
+    return Metrics(values, samples)
 
 
-def mean_figures(seeds: Sequence[Figures]) -> Figures:
-    return Figures(
+def mean_figures(seeds: Sequence[Metrics]) -> Metrics:
+    return Metrics(
         {name: float(np.mean([seed.values[name] for seed in seeds])) for name in seeds[0].values},
         {name: np.mean([seed.samples[name] for seed in seeds], axis=0) for name in seeds[0].samples},
     )

@@ -9,7 +9,7 @@ from scipy import stats
 
 import jaxsched as js
 from jaxsched.report.ranking import rank
-from jaxsched.report.summary import COUNTS, METRICS, Figures
+from jaxsched.report.summary import COUNTS, METRICS, Metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
 
@@ -66,7 +66,7 @@ def alike_runs(rng, runs, seeds, streams, between_seeds):
         names, first_seed = (*METRICS, *COUNTS), seeds * (run // 2)  # some runs share their seeds' numbers
         per_seed = [{"seed": first_seed + i} | dict.fromkeys(names, own.mean()) for i, own in enumerate(table)]
         rows.append({"policy": str(run), "per_seed": per_seed} | dict.fromkeys(names, table.mean()))
-        spread[str(run)] = Figures({}, dict.fromkeys(names, table.mean(axis=0)))
+        spread[str(run)] = Metrics({}, dict.fromkeys(names, table.mean(axis=0)))
     rank(rows, spread, resampled=False)
     return rows
 

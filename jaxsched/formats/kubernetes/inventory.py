@@ -15,7 +15,7 @@ from jaxsched.formats.kubernetes import schema
 from jaxsched.formats.kubernetes.documents import read_objects
 from jaxsched.formats.kubernetes.pods import OLD_LABELS, as_pods
 from jaxsched.formats.kubernetes.volumes import volume_terms
-from jaxsched.formats.tables import listed
+from jaxsched.formats.tables import comma_list
 
 WORKLOADS = (
     "Deployment",
@@ -268,7 +268,7 @@ class _Reader:
 
     def notes(self, daemons: dict[ObjectKey, Pods]) -> Iterator[str]:
         if self.ignored:
-            yield f"Not read, with any pods that an operator makes for them: {listed(sorted(self.ignored))}."
+            yield f"Not read, with any pods that an operator makes for them: {comma_list(sorted(self.ignored))}."
         if unseen := sum(key.kind == "DaemonSet" and key not in self.objects for key in daemons):
             yield (
                 f"The node affinity of {counted(unseen, 'DaemonSet')} is taken to allow every node, since pods do not "
