@@ -15,7 +15,7 @@ import pandas as pd
 
 import jaxsched as js
 from eval.llm import picture, routers
-from eval.llm.measurements import REQUESTS_PER_CLIENT, SERVER, SHORTEST, colocated, measured, shared
+from eval.llm.measurements import REQUESTS_PER_CLIENT, SERVER, SHORTEST, runs, shared
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.model.llm.server import predicted_step
 from jaxsched.dispatch.policies.registry import FIXED
@@ -29,16 +29,20 @@ LENGTHS, BLOCK = 256, 16
 
 @cache
 def constants_without(model: str) -> dict[str, float]:
-    return fit(colocated().query("model != @model"))
+    return fit(runs().query("model != @model"))
 
 
-def replicas(row: Any, count: int, ways: float, copies: float, **keys: Any) -> js.Group:
+def replicas(row: Any, pool: str = "", **keys: Any) -> js.Group:
     """With the engine's default limits, since few rows state theirs."""
-    names = "model", "gpu", "precision", "kv_precision", "engine"
-    keys |= {name: getattr(row, name) for name in names} | {"tensor_parallel": int(ways), "data_parallel": int(copies)}
-    group = js.Group(count, discipline="llm", **keys)
+    count, ways, copies = (int(getattr(row, pool + name)) for name in ("replicas", "tp", "dp"))
+    keys |= {name: getattr(row, name) for name in ("model", "gpu", "precision", "kv_precision", "engine")}
+    group = js.Group(count, discipline="llm", tensor_parallel=ways, data_parallel=copies, **keys)
     assert group.deployment
-    return replace(group, step=predicted_step(group.deployment, group.role, constants_without(row.model))._asdict())
+    step = predicted_step(group.deployment, group.role, constants_without(row.model))
+    if row.polling_steps:
+        decoding = step.seconds(0, row.concurrency, row.concurrency * row.input_tokens)
+        step = step._replace(overhead=step.overhead + decoding * row.polling_steps / 2)
+    return replace(group, step=step._asdict())
 
 
 def clients(row: Any) -> js.Workload:
@@ -65,17 +69,12 @@ def light_load(row: Any) -> js.Trace:
 def predicted(row: Any) -> dict[str, float]:
     """Empty if the product refuses the row's description, or cannot fit its requests."""
     try:
-        if row.table == "disaggregated":
-            pools = {
-                role: (getattr(row, f"{role}_{name}") for name in ("num_workers", "tp_size", "attention_dp_size"))
-                for role in ("prefill", "decode")
-            }
-            groups = [replicas(row, int(count), *ways, role=role) for role, (count, *ways) in pools.items()]
+        if row.split:
+            groups = [replicas(row, "prefill_", role="prefill"), replicas(row, role="decode")]
         elif row.table == "light-load":
-            limits = {"slots": int(row.max_num_seqs), "batch_tokens": int(row.max_num_batched_tokens)}
-            groups = [replicas(row, 1, row.tp, row.dp, **limits)]
+            groups = [replicas(row, slots=int(row.max_num_seqs), batch_tokens=int(row.max_num_batched_tokens))]
         else:
-            groups = [replicas(row, 1, row.tp, row.dp)]
+            groups = [replicas(row)]
     except js.InputError:
         return {}
     source, fleet = light_load(row) if row.table == "light-load" else clients(row), js.Fleet(groups)
@@ -85,22 +84,14 @@ def predicted(row: Any) -> dict[str, float]:
     return {} if values["too_large"] else times | {"our_output_tok_s": values["output_tokens_per_second"]}
 
 
-def without_copies(table: pd.DataFrame) -> pd.DataFrame:
-    """Some runs are published twice, such as under both DeepSeek-V3 and R1, with the same times to the last digit."""
-    copies = table.duplicated(["model", "gpu", "tp", "dp", "concurrency", "tpot_ms", "ttft_ms"])
-    return table[~copies | table["tpot_ms"].isna()].reset_index(drop=True)
-
-
 def predictions() -> pd.DataFrame:
-    split = measured("disaggregated").dropna(subset="concurrency").assign(mixture=True, vendor="nvidia")
-    table = without_copies(pd.concat([colocated(), split], ignore_index=True))
-    table = table.join(pd.DataFrame(map(predicted, table.itertuples())))
+    table = runs().join(pd.DataFrame(map(predicted, runs().itertuples())))
     theirs = shared("reference/aiconfigurator.csv").set_index("row").add_prefix("aiconfigurator_")
     return table.join(theirs, on="row")
 
 
 def kinds(table: pd.DataFrame) -> np.ndarray:
-    return np.select([table["table"] == "disaggregated", table["mixture"]], ["split", "mixture"], "dense")
+    return np.select([table["split"], table["mixture"]], ["split", "mixture"], "dense")
 
 
 def errors(table: pd.DataFrame) -> pd.DataFrame:
@@ -123,9 +114,9 @@ def errors_after_scaling(table: pd.DataFrame) -> pd.DataFrame:
 
     In a closed loop, all times are inversely proportional to a replica's `speed`.
     """
-    runs = table.query("table in ('closed-loop', 'inferencemax')").dropna(subset="our_tpot_ms")
-    runs = runs.assign(ratio=runs["our_tpot_ms"] / runs["tpot_ms"])[[*SERVER, "mixture", "ratio"]].reset_index()
-    pairs = runs.merge(runs, on=[*SERVER, "mixture"]).query("index_x != index_y")
+    closed = table.query("table in ('closed-loop', 'inferencemax')").dropna(subset="our_tpot_ms")
+    closed = closed.assign(ratio=closed["our_tpot_ms"] / closed["tpot_ms"])[[*SERVER, "mixture", "ratio"]].reset_index()
+    pairs = closed.merge(closed, on=[*SERVER, "mixture"]).query("index_x != index_y")
     weights = 1 / pairs.groupby("index_x")["index_x"].transform("size")  # so that each run counts once
     rows = []
     for mixture, some in pairs.groupby("mixture"):

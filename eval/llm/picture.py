@@ -12,7 +12,7 @@ PREDICTORS = {"our": "jaxsched", "aiconfigurator": "AIConfigurator"}
 def predicted_against_measured(table: pd.DataFrame) -> Figure:
     """On the rows that both predictors take. A point beyond an axis is drawn at its end."""
     table = table.dropna(subset=[f"{name}_tpot_ms" for name in PREDICTORS])
-    split = table["table"] == "disaggregated"
+    split = table["split"]
     kinds = {"mixture of experts": table["mixture"] & ~split, "dense": ~table["mixture"], "split": split}
     picture, panels = new_figure(2, 2, 6.8)
     cells = ((figure, predictor) for figure in FIGURES for predictor in PREDICTORS)

@@ -1,5 +1,6 @@
 """llm-d's benchmark of routers: four replicas of Llama-3.1-70B, 83 long shared prefixes, and nine rising rates."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,10 @@ from jaxsched.dispatch.policies.policy import Observation
 
 WARM_UP = 9, 30  # requests a second, and seconds
 STAGE_SECONDS = 2000  # a stage begins when the last has drained
-BLOCK = 8  # tokens; it divides the prompt's parts
+BLOCK = 16  # tokens that one hash stands for
+# The load generator, inference-perf, sends random tokens as text. Llama 3's tokenizer reads this many more from it.
+LONGER = 1.043
+SEEDS = 8  # the order and the times of the requests were random, and are not published
 
 
 def _scores(prefix_weight: float, memory: None, seen: Any, key: Array) -> tuple[None, Array]:
@@ -35,20 +39,30 @@ ROUTERS: dict[str, Any] = {
 }
 
 
-def requests(stages: pd.DataFrame) -> js.Trace:
-    rng, setting = np.random.default_rng(0), stages.iloc[0]
+def requests(stages: pd.DataFrame, seed: int) -> js.Trace:
+    rng, setting = np.random.default_rng(seed), stages.iloc[0]
     loads = [WARM_UP, *zip(stages["rate"], stages["duration_s"], strict=True)]
     arrival = [STAGE_SECONDS * i + np.sort(rng.uniform(0, span, rate * span)) for i, (rate, span) in enumerate(loads)]
     order = rng.permutation(setting["prefixes"] * setting["prompts_per_prefix"])
     prompts = np.concatenate([np.resize(order, len(stage)) for stage in arrival]).tolist()
-    shared_blocks, own_blocks = (setting[f"{part}_tokens"] // BLOCK for part in ("prefix", "question"))
+    shared_blocks, own_blocks = (round(LONGER * setting[f"{part}_tokens"] / BLOCK) for part in ("prefix", "question"))
     hashes = [[prompt % setting["prefixes"]] * shared_blocks + [prompt] * own_blocks for prompt in prompts]
     sizes = np.full((len(prompts), 2), [BLOCK * (shared_blocks + own_blocks), setting["output_tokens"]])
     return js.Trace.of_tokens(np.concatenate(arrival), *sizes.T, hash_ids=hashes, block_tokens=BLOCK)
 
 
+def _stages(trace: js.Trace, fleet: js.Fleet, seed: int) -> pd.DataFrame:
+    """As inference-perf counts it, a stage lasts from its first request's start to its last one's end."""
+    with warnings.catch_warnings(action="ignore", category=js.InputWarning):  # the last stages overload the fleet
+        jobs = js.compare(list(ROUTERS.values()), trace, fleet, records=True, random_ties=True, seed=seed).table("jobs")
+    jobs = jobs.assign(stage=(jobs["arrival"] + 1) // STAGE_SECONDS, end=jobs["arrival"] + jobs["response"])
+    stages = jobs[jobs["stage"] > 0].rename(columns={"policy": "router"}).groupby(["router", "stage"])
+    throughput = stages["output_tokens"].sum() / (stages["end"].max() - stages["arrival"].min())
+    return pd.DataFrame({"our_output_tok_s": throughput, "our_ttft_s": stages["ttft"].mean()}).reset_index()
+
+
 def replayed(constants: Mapping[str, float]) -> pd.DataFrame:
-    """Each stage's output tokens a second and mean time to the first token, beside the measured ones."""
+    """Each stage's output tokens a second and mean time to the first token, as means over the seeds."""
     table = shared("data/llm/measured/routers.csv")
     stages, setting = table[table["router"] == "precise"], table.iloc[0]
     keys = {"model": setting["model"], "gpu": setting["gpu"], "tensor_parallel": setting["tp"]}
@@ -58,14 +72,10 @@ def replayed(constants: Mapping[str, float]) -> pd.DataFrame:
     )
     assert group.deployment
     fleet = js.Fleet([replace(group, step=group.deployment.step(constants)._asdict())])
-    jobs = js.compare(list(ROUTERS.values()), requests(stages), fleet, records=True, random_ties=True).table("jobs")
-    jobs = jobs.assign(stage=(jobs["arrival"] + 1) // STAGE_SECONDS, end=jobs["arrival"] + jobs["response"])
-    rows, by_router = [], table.set_index(["router", "rate"])
-    for (router, stage), some in jobs[jobs["stage"] > 0].groupby(["policy", "stage"]):
-        rate = stages["rate"].iloc[int(stage) - 1]
-        real = by_router.loc["precise" if router == "prefix-affinity" else router, rate]
-        throughput = some["output_tokens"].sum() / (some["end"].max() - some["arrival"].min())
-        row = {"router": router, "rate": rate, "output_tok_s": real["output_tok_s"], "our_output_tok_s": throughput}
-        row |= {"error": throughput / real["output_tok_s"] - 1}
-        rows.append(row | {"ttft_s": real["ttft_mean_s"], "our_ttft_s": some["ttft"].mean()})
-    return pd.DataFrame(rows).round(3)
+    runs = pd.concat(_stages(requests(stages, seed), fleet, seed) for seed in range(SEEDS)).groupby(["router", "stage"])
+    ours = runs.mean().assign(spread=runs["our_output_tok_s"].std() / runs["our_output_tok_s"].mean()).reset_index()
+    ours["rate"] = stages["rate"].to_numpy()[ours.pop("stage").astype(int) - 1]
+    labels = zip(ours["router"].replace("prefix-affinity", "precise"), ours["rate"], strict=True)
+    real = table.set_index(["router", "rate"]).loc[list(labels)].reset_index()
+    ours = ours.assign(output_tok_s=real["output_tok_s"], ttft_s=real["ttft_mean_s"])
+    return ours.assign(error=ours["our_output_tok_s"] / ours["output_tok_s"] - 1).round(3)

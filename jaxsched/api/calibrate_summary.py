@@ -25,7 +25,7 @@ def _predicted(summary: Summary, replica: Group) -> dict[str, float]:
     (totals,) = simulate([FIXED["round-robin"]], workload, fleet, RunConfig(streams=STREAMS))
     values = figures(totals, workload, fleet).values
     if values["too_large"]:
-        raise InputError("the benchmark's requests do not fit this replica's cache; check gpu and tensor_parallel")
+        raise InputError("the benchmark's requests do not fit this replica's cache or context; check its keys")
     return values
 
 

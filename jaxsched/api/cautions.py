@@ -80,7 +80,7 @@ def oversized(rows: Sequence[Row]) -> list[str]:
             f"the queue rejected {counted(max(round(most), 1), 'task')} that needed more slots than the fleet has up"
         ]
     requests = counted(max(round(most), 1), "request")
-    return [f"a replica rejected {requests} whose input and output together can never fit its KV cache (kv_tokens)"]
+    return [f"a replica rejected {requests} whose input and output together can never fit its KV cache or its context"]
 
 
 def unfilled(rows: Sequence[Row], source: Workload | Trace, fleet: Fleet) -> list[str]:

@@ -38,17 +38,23 @@ def _key(groups: Sequence[Group]) -> tuple[Any, ...]:
     return tuple((group.gpu, group.tensor_parallel, group.role) for group in groups)
 
 
+def holds_context(groups: Sequence[Group]) -> bool:
+    """Whether each replica holds the model's whole context, so that no larger one would reject less."""
+    return all(one.deployment and one.server.longest == one.deployment.model.context_tokens for one in groups)
+
+
 @dataclass
 class DeploymentSearch:
     judge: Judge
     most: int  # replicas in a pool
     too_small: set[tuple[Any, ...]] = field(default_factory=set)  # kinds that a request did not fit
+    beyond_context: float = 0.0  # the share of the requests that are longer than the model allows
 
     def passes(self, fleet: Fleet) -> bool:
         """An SLO of 99% would let a small cache turn the longest requests away, which no one would want."""
         if _key(fleet.groups) in self.too_small or not self.judge.passes(fleet):
             return False
-        if rejects := (self.judge.run(fleet) or {}).get("too_large"):
+        if rejects := bool((self.judge.run(fleet) or {}).get("too_large")) and not holds_context(fleet.groups):
             self.too_small.add(_key(fleet.groups))
         return not rejects
 
@@ -67,9 +73,11 @@ class DeploymentSearch:
         judge, fleet = self.judge, fleet_of(groups, [1] * len(groups))
         config = replace(judge.config, streams=1)
         bounds = [size_bound(judge.source, fleet, slo, config, self.most) for slo in judge.slos]
-        if bounds[0].fitting_share < 1:
+        if holds_context(groups):
+            self.beyond_context = max(self.beyond_context, 1 - bounds[0].fitting_share)
+        elif bounds[0].fitting_share < 1:
             self.too_small.add(_key(groups))
-        return any(bound.hopeless or bound.fitting_share < 1 for bound in bounds)
+        return _key(groups) in self.too_small or any(bound.hopeless for bound in bounds)
 
     def resized(self, fleet: Fleet, pool: int, budget: float = math.inf, first: int | None = None) -> Fleet | None:
         """With the fewest replicas in one pool, whose price may be at most `budget`."""

@@ -157,5 +157,10 @@ def deploy(
     settings, more = describe(workload, best or example, config, is_open(workload))
     settings |= {"slo": ", ".join(map(str, slos)), "model": model, "gpus": dict(gpus), "policy": router, "spare": spare}
     notes += ["Replicas whose KV cache cannot hold the longest request were passed over."] * bool(search.too_small)
+    if search.beyond_context:
+        notes.append(
+            f"The model's context of {architecture.context_tokens:,} tokens is too short for "
+            f"{100 * search.beyond_context:.2g}% of the requests. They are rejected, and count against every SLO."
+        )
     counts = [with_spares(end).machines if end else None for end in ends]
     return Deployment(rows, settings, [*notes, *more], [], best and with_spares(best), counts, curves)

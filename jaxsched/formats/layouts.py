@@ -27,10 +27,10 @@ LAYOUTS = {
     "nginx": Layout({"end": "msec", "response": "request_time", "server": "upstream_addr"}),
     "nginx, in seconds": Layout({"end": "time_local", "response": "request_time", "server": "upstream_addr"}),
     "nginx, in ISO 8601": Layout({"end": "time_iso8601", "response": "request_time", "server": "upstream_addr"}),
+    "vLLM's spans": Layout({"arrival": "arrival"}, marks=("gen_ai.latency.time_to_first_token",)),
     "Jaeger": Layout(
         {"arrival": "startTime", "response": "duration"}, {"startTime": "us", "duration": "us"}, marks=("spanID",)
     ),
-    "vLLM's spans": Layout({"arrival": "arrival"}, marks=("gen_ai.latency.time_to_first_token",)),
     "OTLP": Layout({"start": "startTimeUnixNano", "end": "endTimeUnixNano", "response": "durationNano"}),
 }
 POOL_COLUMNS = ("backend", "upstream_cluster", "ServiceName")  # as HAProxy, Envoy and Traefik name a pool of servers

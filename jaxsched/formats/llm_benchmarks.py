@@ -17,6 +17,8 @@ NANOSECONDS, PER_SECOND = 10**9, {"s": 1, "sec": 1, "ms": 10**3, "us": 10**6, "n
 
 def _request(arrival: Decimal, ttft: Decimal | None, end: Decimal | None, inputs: Any, outputs: Any) -> Record:
     """Times are in seconds. A request without token counts is one that failed, and the reader counts it as skipped."""
+    if any(time is not None and not time.is_finite() for time in (arrival, ttft, end)):
+        raise ValueError("a time is not a finite number")
     first_token = None if ttft is None or end is None else min(arrival + ttft, end)  # each was rounded apart
     times = {"arrival": arrival, "first_token": first_token, "end": end}
     counts = {"input_tokens": inputs, "output_tokens": outputs}
@@ -69,14 +71,15 @@ def _guidellm(report: Record) -> Iterator[Record]:
 
 
 def _vllm_span(span: Record) -> Record:
-    arrival, end = (Decimal(span[f"{edge}TimeUnixNano"]) / NANOSECONDS for edge in ("start", "end"))
+    """As OpenTelemetry's collector or Jaeger exports it. It is a request even where a proxy's span encloses it."""
+    if "startTimeUnixNano" in span:
+        arrival, end = (Decimal(span[f"{edge}TimeUnixNano"]) / NANOSECONDS for edge in ("start", "end"))
+    else:
+        arrival = Decimal(span["startTime"]) / PER_SECOND["us"]
+        end = arrival + Decimal(span["duration"]) / PER_SECOND["us"]
     counts = (span.get(f"gen_ai.usage.{side}_tokens") for side in ("prompt", "completion"))
-    # It is a request even where a proxy's span encloses it.
-    return (
-        span
-        | {"parentSpanId": None}
-        | _request(arrival, Decimal(span["gen_ai.latency.time_to_first_token"]), end, *counts)
-    )
+    parents = dict.fromkeys(span.keys() & {"parentSpanId", "parentSpanID"})
+    return span | parents | _request(arrival, Decimal(span["gen_ai.latency.time_to_first_token"]), end, *counts)
 
 
 def is_benchmark(document: Any) -> bool:
@@ -102,7 +105,10 @@ def with_requests(path: Path, records: Iterable[tuple[int, Any]]) -> Iterator[tu
             match record:
                 case {"metadata": {"request_start_ns": _}, "metrics": dict()}:
                     record = _aiperf(record)
-                case {"gen_ai.latency.time_to_first_token": _, "startTimeUnixNano": _}:
+                case {"gen_ai.latency.time_to_first_token": _, "startTimeUnixNano": _} | {
+                    "gen_ai.latency.time_to_first_token": _,
+                    "spanID": _,
+                }:
                     record = _vllm_span(record)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error

@@ -29,9 +29,11 @@ def _summary(name: str, result: dict[str, Any]) -> Summary:
     if math.isfinite(rate) and most:
         raise InputError("it has both a request rate and a concurrency; run with one, or with --save-detailed")
     inputs, outputs = (result[f"total_{side}_tokens"] / requests for side in ("input", "output"))
+    if not math.isfinite(inputs + outputs):
+        raise InputError("its counts of tokens are not finite numbers")
     ttft, tpot = (result[f"mean_{time}_ms"] / 1000 for time in ("ttft", "tpot"))
     load = (rate, None) if math.isfinite(rate) else (None, int(most or requests))
-    if outputs < 2 or not (tpot > 0 and ttft > 0):
+    if outputs < 2 or not (0 < tpot < math.inf and 0 < ttft < math.inf):
         raise InputError("it has no time per output token; run with outputs of several tokens")
     return Summary(name, requests, inputs, outputs, load[0], load[1], ttft, tpot)
 
@@ -51,5 +53,5 @@ def read_summary(path: Path) -> Summary | None:
             return _summary(path.name, result)
         except KeyError as error:
             raise InputError(f"{path}: this summary lacks {error}") from error
-        except (TypeError, ValueError, ZeroDivisionError) as error:
+        except (ArithmeticError, TypeError, ValueError) as error:
             raise InputError(f"{path}: {error}") from error

@@ -140,6 +140,6 @@ def tokens_in_words(trace: Trace) -> str:
     inputs, outputs = trace.input_tokens.mean(), trace.output_tokens.mean()
     text = f"the mean request has {inputs:,.0f} input and {outputs:,.0f} output tokens. "
     if block := trace.origin.get("block_tokens"):
-        share = 0 if trace.prefixes is None else trace.prefixes.tokens().mean() / inputs
+        share = 0 if trace.prefixes is None else np.minimum(trace.prefixes.tokens(), trace.input_tokens).mean() / inputs
         text += f"{share:.0%} of the input is in blocks of {block} tokens that several prompts share. "
     return text

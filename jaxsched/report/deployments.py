@@ -55,7 +55,7 @@ def _replica_words(group: Group) -> str:
 
 
 def _without_splitting(rows: Sequence[Row]) -> str:
-    caution = "Split deployments are predicted less well, and real ones mostly gave their first tokens later."
+    caution = "Real split deployments mostly gave their first tokens later than predicted."
     if not (row := next((row for row in rows if row["layout"] == "colocated" and row["price"]), None)):
         return caution
     replicas = f"{counted(row['replicas'], 'replica')} of {row['tensor_parallel']} x {row['gpu']}"

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 
 @dataclass(eq=False)
@@ -12,6 +13,7 @@ class Request:
     input_tokens: int
     output_tokens: int
     shared: list = field(default_factory=list)  # a name for each of the first tokens, the same in prompts that agree
+    repeated: list = field(default_factory=list)  # those, and names for the output that a next turn repeats
     machine: int = -1
     ready: float = math.nan  # when its replica's scheduler can first see it
     first_start: bool = True  # whether it has yet to run on its replica
@@ -31,22 +33,52 @@ class Request:
         return self.input_tokens + self.generated
 
 
-def shared_names(hash_ids, input_tokens, block_tokens):
-    """`Request.shared` for each of the prompts: the tokens of the blocks that another prompt has too."""
-    blocks = [
-        [tuple(hashes[: block + 1]) for block in range(min(len(hashes), (tokens - 1) // block_tokens))]
-        for hashes, tokens in zip(hash_ids, input_tokens, strict=True)
+def repeated_output(number, others, requests, hash_ids, block_tokens):
+    """The hashes of the request's prompt and output, if a next turn tells them, and else those of its prompt."""
+    request, own = requests[number], hash_ids[number]
+    blocks = (request.input_tokens - 1) // block_tokens
+    alike = [
+        other
+        for other in others
+        if 0 < blocks <= min(len(hash_ids[other]), (requests[other].input_tokens - 1) // block_tokens)
+        and hash_ids[other][:blocks] == own[:blocks]
     ]
-    prompts = Counter(block for some in blocks for block in some)
-    return [[(block, i) for block in some if prompts[block] > 1 for i in range(block_tokens)] for some in blocks]
+    if number not in alike[:-1]:
+        return own[:blocks]
+    turns = [requests[other] for other in alike[: alike.index(number) + 2]]
+    later, whole = hash_ids[alike[len(turns) - 1]], own[: request.input_tokens // block_tokens]
+    grows = all(
+        b.arrival > a.arrival and b.input_tokens >= a.input_tokens + a.output_tokens for a, b in pairwise(turns)
+    )
+    if grows and later[: len(whole)] == whole:
+        return later[: (request.input_tokens + request.output_tokens - 1) // block_tokens]
+    return own[:blocks]
+
+
+def name_shared_tokens(requests, hash_ids, block_tokens):
+    """Set `shared` and `repeated` of the requests, which are in order of arrival, from their prompts' hashes."""
+    by_first = {}
+    others = [by_first.setdefault(tuple(hashes[:1]), []) for hashes in hash_ids]
+    for number, some in enumerate(others):
+        some.append(number)
+    paths = [repeated_output(number, some, requests, hash_ids, block_tokens) for number, some in enumerate(others)]
+    names = {}  # numbers, which are quicker to look up than whole paths
+    blocks = [[names.setdefault(tuple(path[: i + 1]), len(names)) for i in range(len(path))] for path in paths]
+    users = Counter(block for some in blocks for block in some)
+    for request, some in zip(requests, blocks, strict=True):
+        request.repeated = [(block, i) for block in some if users[block] > 1 for i in range(block_tokens)]
+        request.shared = request.repeated[: (request.input_tokens - 1) // block_tokens * block_tokens]
+    return requests
 
 
 class Replica:
-    def __init__(self, slots, batch_tokens, kv_tokens, step, speed=1.0, ahead=True, role="both", request_tokens=0):
+    def __init__(
+        self, slots, batch_tokens, kv_tokens, step, speed=1.0, ahead=True, role="both", request_tokens=0, block_size=16
+    ):
         self.slots, self.batch_tokens, self.kv_tokens = slots, batch_tokens, kv_tokens or math.inf
         self.step, self.speed, self.ahead, self.role = Counter(step), speed, ahead, role
-        self.request_tokens = request_tokens
-        self.waiting, self.running = deque(), []
+        self.request_tokens, self.block_size = request_tokens, block_size
+        self.waiting, self.running, self.names = deque(), [], {}
         self.holders = Counter()  # for each token in use, how many running requests hold it
         self.free = OrderedDict()  # cached tokens that no one holds, the least recently used first
         self.now, self.step_starts, self.step_ends, self.batch, self.budget = 0.0, None, None, [], 0
@@ -56,8 +88,19 @@ class Replica:
     def used(self):
         return len(self.holders) + self.request_tokens * len(self.running)
 
-    def name(self, request, token):
-        return request.shared[token] if token < len(request.shared) else (request, token)
+    def whole_blocks(self, tokens):
+        return tokens - tokens % self.block_size
+
+    def name(self, request, token, names=None):
+        """Two requests share a token only if they share all of its block."""
+        names, last = names or request.shared, self.whole_blocks(token) + self.block_size - 1
+        return (names[last], token) if last < len(names) else (request, token)
+
+    def shared(self, request):
+        if request not in self.names:
+            tokens = range(self.whole_blocks(len(request.shared)))
+            self.names[request] = [self.name(request, token) for token in tokens]
+        return self.names[request]
 
     def hold(self, request, tokens):
         for token in range(request.computed, request.computed + tokens):
@@ -70,14 +113,22 @@ class Replica:
         while self.used + len(self.free) > self.kv_tokens:
             self.free.popitem(last=False)
 
-    def release(self, request):
+    def cache_as(self, name):
+        """A generated token takes the place of an earlier copy, which stays where it is until it is evicted."""
+        if name in self.free:
+            self.free = OrderedDict((object() if old == name else old, None) for old in self.free)
+        self.free[name] = None
+
+    def release(self, request, for_good=True):
         self.running.remove(request)
+        has_all = for_good and request.computed >= self.whole_blocks(len(request.repeated))
         for token in reversed(range(request.computed)):
             name = self.name(request, token)
             self.holders[name] -= 1
             if not self.holders[name]:
                 del self.holders[name]
-                self.free[name] = None
+                repeated = self.name(request, token, request.repeated)
+                self.cache_as(repeated if has_all and repeated not in self.holders else name)
         request.computed, request.decoding = 0, False
 
     def cached(self, request):
@@ -86,8 +137,8 @@ class Replica:
 
     def has(self, request):
         """How much of its prompt is here, or is being computed."""
-        coming = {name for other in self.running for name in other.shared}
-        return sum(name in coming or name in self.free for name in request.shared)
+        coming = {name for other in self.running for name in self.shared(other)}
+        return self.whole_blocks(sum(name in coming or name in self.free for name in self.shared(request)))
 
     def to_prefill(self):
         """With the tokens of the step under way."""
@@ -107,7 +158,7 @@ class Replica:
             tokens = min(request.known - request.computed, self.budget)
             if self.used + tokens > self.kv_tokens:
                 last = self.running[-1]
-                self.release(last)
+                self.release(last, for_good=False)
                 last.preemptions += 1
                 self.waiting.appendleft(last)
                 continue
@@ -120,12 +171,15 @@ class Replica:
         self.evict()
         while self.waiting and self.budget and len(self.running) < self.slots:
             request = self.waiting[0]
-            held = sum(name in self.holders for name in request.shared)
+            held = sum(name in self.holders for name in self.shared(request))
             if request.first_start and request.ready > self.scheduled:
                 break
             if self.used + request.known - held + self.request_tokens > self.kv_tokens:
                 break
-            cached, sent = self.cached(request), request.first_start and self.role == "decode"
+            present, sent = self.cached(request), request.first_start and self.role == "decode"
+            cached = self.whole_blocks(present)
+            for token in range(cached, present):  # the rest of a block is of no use
+                del self.free[self.name(request, token)]
             if request.first_start:
                 request.admitted, request.first_start = self.now, False
                 request.cached += 0 if sent else cached

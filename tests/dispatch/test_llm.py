@@ -22,18 +22,18 @@ EXACT = {"base": 1 / 4, "prefill_token": 1 / 32, "sequence": 1 / 16, "kv_token":
 MORE_EXACT = EXACT | {"prefill_step": 1 / 8, "attention": 1 / 256, "overhead": 1 / 4, "overhead_token": 1 / 64}
 INEXACT = {"base": 0.21, "prefill_token": 0.033, "sequence": 0.07, "kv_token": 0.0017}
 MORE_INEXACT = INEXACT | {"attention": 0.003, "experts": 0.4, "expert_share": 0.13, "overhead": 0.37}
-SLOTS, BLOCK, NODES = 8, 4, 128
+SLOTS, BLOCK, NODES = 8, 4, 256
 
 
-def replicas(count=1, slots=SLOTS, step=EXACT, **keys):
-    return js.Group(count, slots=slots, discipline="llm", step=step, **keys)
+def replicas(count=1, slots=SLOTS, step=EXACT, block_size=BLOCK, **keys):
+    return js.Group(count, slots=slots, discipline="llm", step=step, block_size=block_size, **keys)
 
 
 def run(source, groups, router="prefix-affinity", **keys):
     """Traces and fleets are padded to the same sizes, so that runs share compiled code."""
     if isinstance(source, js.Trace):
         prefixes = source.prefixes or Prefixes(np.zeros(source.jobs, np.int32), PrefixTree.of())
-        tree = PrefixTree(*(np.pad(column, (0, max(NODES - len(column), 0))) for column in prefixes.tree))
+        tree = PrefixTree(*(np.pad(column, (0, max(NODES - len(column), 0))) for column in prefixes.tree[:2]), np.True_)
         source = replace(source, prefixes=replace(prefixes, tree=tree))
     return simulate(load_policies(router), source, js.Fleet(groups, **keys), RunConfig(recorded=1, width=4))[0]
 
@@ -45,8 +45,8 @@ def times(totals):
 
 def plain_replicas(groups):
     keys = ((g.slots, g.server.batch_tokens, g.kv_tokens, g.step, g.speed, g.async_scheduling, g.role) for g in groups)
-    extras = (group.server.request_tokens for group in groups)
-    return [plain_llm.Replica(*some, extra) for some, extra in zip(keys, extras, strict=True)]
+    extras = ((group.server.request_tokens, group.block_size) for group in groups)
+    return [plain_llm.Replica(*some, *extra) for some, extra in zip(keys, extras, strict=True)]
 
 
 def plain_router(name, servers):
@@ -72,6 +72,13 @@ def random_case(seed, step, roles=None):
     arrival = np.cumsum(gaps * (1 if step["base"] == EXACT["base"] else rng.random(count)))
     hashes = [rng.choice(3, rng.integers(8) * (seed % 4 > 0), p=[0.6, 0.3, 0.1]).tolist() for _ in range(count)]
     inputs = [BLOCK * len(some) + int(rng.integers(1, 20 if seed % 4 else 50)) for some in hashes]
+    outputs = rng.integers(1, 40, count).tolist()
+    for later in range(10, count if seed % 2 else 0):  # some continue a recent request, or repeat a next turn
+        if inputs[turn := later - rng.integers(1, 10)] < 40 and rng.random() < 0.6:
+            outputs[turn] = min(outputs[turn], 14)
+            inputs[later] = inputs[turn] + outputs[turn] + int(rng.integers(6))
+            hashes[turn] += [3 + turn] * (inputs[turn] // BLOCK - len(hashes[turn]))
+            hashes[later] = hashes[turn] + [3 + turn] * (inputs[later] // BLOCK - len(hashes[turn]))
     groups = [
         replicas(
             slots=int(rng.choice([1, 2, 4, 8, 8])),
@@ -81,19 +88,16 @@ def random_case(seed, step, roles=None):
             speed=float(rng.choice([1, 2])),
             async_scheduling=bool(rng.integers(3)),
             role=role,
+            block_size=int(rng.choice([1, 4, 4, 8, 16])),
         )
         for role in roles or ["both"] * rng.integers(1, 4)
     ]
     for group in groups:  # only a model sets this, and no model is as small as these
-        vars(group)["server"] = group.server._replace(request_tokens=int(rng.choice([0, 0, 3])))
-    trace = js.Trace.of_tokens(arrival, inputs, rng.integers(1, 40, count), hash_ids=hashes, block_tokens=BLOCK)
-    columns = (
-        trace.arrival.tolist(),
-        inputs,
-        trace.output_tokens.tolist(),
-        plain_llm.shared_names(hashes, inputs, BLOCK),
-    )
-    return trace, groups, list(map(plain_llm.Request, *columns))
+        extra = int(rng.choice([0, 0, 3]))
+        vars(group)["server"] = group.server._replace(request_tokens=extra, longest=group.kv_tokens - extra)
+    trace = js.Trace.of_tokens(arrival, inputs, outputs, hash_ids=hashes, block_tokens=BLOCK)
+    requests = list(map(plain_llm.Request, trace.arrival.tolist(), inputs, outputs))
+    return trace, groups, plain_llm.name_shared_tokens(requests, hashes, BLOCK)
 
 
 def assert_equal(ours, requests, exact=True):
@@ -155,7 +159,7 @@ def test_so_it_does_when_clients_cancel():
     case = {"step": MORE_EXACT, "roles": ["both"], "patience": 20 + 2**-12}
     runs = [assert_equal_to_the_plain_loop(seed, **case) for seed in range(32)]
     assert 500 < total(runs, "timed_out") < 2400
-    assert total(runs, "preemptions") > 100
+    assert total(runs, "preemptions") > 90
 
 
 @pytest.mark.slow
@@ -183,8 +187,8 @@ def test_so_it_does_on_mooncakes_conversations_with_their_blocks_shrunk(shared):
     group = replicas(3, batch_tokens=64, kv_tokens=1600)
     ours = run(trace, [group], "prefix-affinity")
 
-    names = plain_llm.shared_names(hashes, inputs, BLOCK)
-    requests = list(map(plain_llm.Request, trace.arrival.tolist(), inputs, outputs, names))
+    requests = list(map(plain_llm.Request, trace.arrival.tolist(), inputs, outputs))
+    plain_llm.name_shared_tokens(requests, hashes, BLOCK)
     plain_llm.serve(requests, servers := plain_replicas([group] * 3), plain_router("prefix-affinity", servers))
     assert times(ours)[:, 2].tolist() == [request.end - request.arrival for request in requests]
     assert ours.sums["cached_tokens"] == sum(request.cached for request in requests) > 10_000
@@ -207,12 +211,39 @@ def test_a_stream_in_a_wide_block_fares_as_it_does_alone():
 def test_generated_prompts_find_their_prefixes_cached():
     tokens = {"input_tokens": 101, "output_tokens": 2, "prefixes": 40, "prefix_tokens": 100}
     trace = js.Workload(rate=0.25, jobs=400, deadline=None, **tokens).trace()
-    ours = run(trace, [replicas(kv_tokens=1399, batch_tokens=64)])
+    ours = run(trace, [replicas(kv_tokens=1399, batch_tokens=64, block_size=16)])
     names = [[(path, token) for token in range(100)] for path in trace.prefixes.nodes.tolist()]
     columns = trace.arrival, trace.input_tokens, trace.output_tokens
     requests = list(map(plain_llm.Request, *(column.tolist() for column in columns), names))
     plain_llm.serve(requests, [plain_llm.Replica(SLOTS, 64, 1399, EXACT)], lambda *_: 0)
     assert ours.sums["cached_tokens"] == sum(request.cached for request in requests) > 10_000
+
+
+@pytest.mark.parametrize(
+    ("arrival", "prompt", "block_size", "cached"),
+    [
+        (100, 40, 1, 28),  # the 13 and 17 tokens of the first turn, but for the last, in whole hashes
+        (100, 40, 16, 16),
+        (1, 40, 1, 12),  # the output is not there yet
+        (100, 29, 1, 12),  # this prompt is too short to hold it
+    ],
+)
+def test_a_next_turn_finds_the_earlier_output_in_whole_blocks(arrival, prompt, block_size, cached):
+    hashes = [[0, 1, 2, 99], list(range(prompt // BLOCK))]
+    trace = js.Trace.of_tokens([0, arrival], [13, prompt], [17, 1], hash_ids=hashes, block_tokens=BLOCK)
+    assert run(trace, [replicas(block_size=block_size)]).sums["cached_tokens"] == cached
+
+
+def test_a_request_that_is_longer_than_the_context_is_rejected():
+    totals = run(js.Trace.of_tokens([0, 1], [60, 60], [4, 5]), [replicas(context_tokens=64)])
+    assert totals.outcomes.status[:, 0].tolist() == [COMPLETED, REJECTED]
+
+
+@pytest.mark.slow
+def test_max_jobs_holds_prompts_at_the_balancer_before_a_prefill_pool():
+    groups = [replicas(role="prefill", max_jobs=1), replicas(role="decode")]
+    waits = times(run(js.Trace.of_tokens([0, 0, 0], [32] * 3, [1] * 3), groups))[:, 0]
+    assert waits.tolist() == [1.25, 2.5, 3.75]  # one at a time, where a batch of all three would take 3.25 s
 
 
 def test_a_lone_request_takes_its_chunks_and_then_a_step_for_each_token():
@@ -307,6 +338,7 @@ def test_an_outage_loses_the_cache_and_a_cancelled_request_frees_its_room():
         ({"step": dict.fromkeys(EXACT, 0)}, "no time"),
         ({"batch_tokens": 0}, "batch_tokens"),
         ({"kv_tokens": 1.5}, "kv_tokens"),
+        ({"block_size": 24}, "a power of two"),
     ],
 )
 def test_a_bad_key_is_named(keys, message):

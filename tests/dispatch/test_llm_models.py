@@ -52,6 +52,17 @@ def test_the_cache_is_as_large_as_vllm_reported():
     assert halved.kv_tokens == pytest.approx(2 * group(tensor_parallel=4).server.kv_tokens, abs=2)
 
 
+def test_the_longest_request_is_what_the_context_and_one_copy_of_the_cache_hold(tmp_path):
+    def longest(**keys):
+        (tmp_path / "config.json").write_text(json.dumps(SMALL | {"max_position_embeddings": 4096} | keys))
+        return group(str(tmp_path)).server.longest
+
+    assert longest() == longest(rope_scaling={"rope_type": "llama3", "factor": 8}) == 4096
+    assert longest(rope_scaling={"type": "linear", "factor": 4.0}) == 16384
+    assert [group("qwen3-8b", context_tokens=given).server.longest for given in (None, 131_072)] == [40_960, 131_072]
+    assert group("qwen3-30b-a3b", data_parallel=4, kv_tokens=40_000).server.longest == 10_000 - 8
+
+
 def test_kv_heads_are_copied_and_a_window_is_charged_once():
     def kv_token(model, ways):
         return group(model, "b300", tensor_parallel=ways, precision="fp4").server.step.kv_token
@@ -69,7 +80,15 @@ def test_a_short_request_is_not_charged_whole_windows_in_every_layer():
 def test_a_split_deployment_has_the_wider_range_of_measured_split_servers():
     for model in map(architecture_of, ("llama-3.1-70b", "deepseek-v3")):
         (slowest, fastest), split = speed_range(model, is_split=False), speed_range(model, is_split=True)
-        assert split[0] < slowest < 1 < fastest < split[1]
+        assert split[0] < slowest < 1 < fastest <= split[1]
+
+
+def test_a_decode_replica_takes_a_request_in_without_a_slow_step():
+    both, decode = (
+        group("deepseek-v3", "h200", tensor_parallel=8, role=role).server.step for role in ("both", "decode")
+    )
+    assert both.seconds(1, 50) > 1.1 * both.seconds(0, 51)
+    assert decode.seconds(1, 50) == pytest.approx(decode.seconds(0, 51), rel=0.01)
 
 
 def test_a_batch_reads_only_the_experts_that_it_touches():

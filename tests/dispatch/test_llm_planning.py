@@ -117,6 +117,14 @@ def test_spares_are_in_every_cost_and_a_split_answer_names_the_plain_one(tmp_pat
     assert f"Without splitting, the cheapest is {plain['replicas']} replicas of" in repr(found)
 
 
+@pytest.mark.slow
+def test_requests_beyond_the_models_context_count_against_the_slo_and_are_named():
+    workload = js.Workload.of_tokens([500] * 49 + [50_000], [50] * 50, rate=5, jobs=1500)
+    loose, strict = (js.deploy(f"ttft.{p}=2", "qwen3-8b", {"h100": 2.5}, workload, streams=1) for p in ("p90", "p99"))
+    assert (loose.fleet.machines, strict.fleet) == (1, None)
+    assert "context of 40,960 tokens is too short" in repr(strict)
+
+
 @pytest.mark.parametrize(
     ("model", "precision", "checkpoint", "said"),
     [

@@ -56,6 +56,20 @@ def spans():
     return {"resourceSpans": [{"scopeSpans": [{"spans": [other, *(span(*request) for request in REQUESTS)]}]}]}
 
 
+def jaeger():
+    def span(number, start, ttft, response, inputs, outputs):
+        values = {
+            "usage.prompt_tokens": inputs,
+            "usage.completion_tokens": outputs,
+            "latency.time_to_first_token": ttft,
+        }
+        tags = [{"key": f"gen_ai.{key}", "value": value} for key, value in values.items() if outputs]
+        times = {"startTime": nanoseconds(start) // 1000, "duration": round(response * 1e6)}
+        return {"traceID": f"a{number}", "spans": [{"traceID": f"a{number}", "spanID": "b", "tags": tags} | times]}
+
+    return {"data": [span(number, *request) for number, request in enumerate([*REQUESTS, FAILED])]}
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -64,6 +78,7 @@ def spans():
         ("profile_export.jsonl", aiperf()),
         ("benchmarks.json", json.dumps(guidellm())),
         ("spans.jsonl", json.dumps(spans())),
+        ("jaeger.json", json.dumps(jaeger())),
     ],
     ids=lambda value: value[:20],
 )
@@ -79,6 +94,7 @@ def test_each_request_has_its_tokens_and_times_and_other_rows_are_counted(name, 
     [
         (json.dumps({"mean_ttft_ms": 78, "total_input_tokens": 310}), "--save-detailed"),
         (json.dumps(vllm_bench() | {"ttfts": [0.1]}), "not whole"),
+        (json.dumps(vllm_bench() | {"ttfts": [0.1, float("inf"), 0.1, 0]}), "not a finite number"),
         (json.dumps(vllm_bench()) + "\n" + json.dumps(vllm_bench()), "a second result"),
         (json.dumps(guidellm(made=200)), "kept 3 of its 200 requests"),
     ],
@@ -100,3 +116,5 @@ def test_a_summary_is_of_an_open_or_a_closed_loop(tmp_path):
     assert summary(request_rate="inf")[3:5] == (None, 50)
     with pytest.raises(js.InputError, match="only 50 of 60"):
         summary(request_rate=2, num_prompts=60)
+    with pytest.raises(js.InputError, match="no time per output token"):
+        summary(request_rate=2, mean_tpot_ms=float("inf"))

@@ -90,13 +90,13 @@ def test_a_file_that_only_resembles_mooncakes_must_state_its_unit(read):
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=2, max_size=12))
 def test_two_prompts_share_their_blocks_up_to_the_first_different_hash(hashes):
     inputs = [4 * len(some) + 1 for some in hashes]
-    trace = js.Trace.of_tokens(range(len(hashes)), inputs, inputs, hash_ids=hashes, block_tokens=4)
+    trace = js.Trace.of_tokens(range(len(hashes)), inputs, [1] * len(hashes), hash_ids=hashes, block_tokens=4)
     for i, one in enumerate(hashes):
         for j, other in enumerate(hashes[:i]):
             same = next((k for k, (a, b) in enumerate(zip([*one, -1], [*other, -2], strict=False)) if a != b))
             found = 0
             if trace.prefixes is not None:
-                (parent, end), (a, b) = trace.sharing, trace.prefixes.nodes[[i, j]]
+                (parent, end, _), (a, b) = trace.sharing, trace.prefixes.nodes[[i, j]]
                 while a != b:
                     a, b = (parent[a], b) if end[a] > end[b] else (a, parent[b])
                 found = end[a]

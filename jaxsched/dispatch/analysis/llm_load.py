@@ -44,7 +44,7 @@ def fleet_seconds(fleet: Fleet, inputs: Any, decodes: Any, decodes_squared: Any)
 def _alone(group: Group, inputs: np.ndarray, outputs: np.ndarray, shared: Any) -> tuple[np.ndarray, np.ndarray]:
     """Floors under the time to the first token and for each later one; infinite if the request cannot fit."""
     server, step = group.server, group.server.step
-    own = np.ones_like(inputs) if server.decodes_only else inputs - shared
+    own = np.ones_like(inputs) if server.decodes_only else np.maximum(inputs - shared, 1)
     least_step, overhead = step.base + step.expert_seconds(1), step.overhead + step.overhead_token * inputs
     first = overhead + least_step * np.maximum(np.ceil(own / server.batch_tokens), 1) + step.prefill_token * own
     # A later token comes from a step that decodes it or, after a preemption, from one that ends a new prefill.

@@ -87,8 +87,10 @@ class Setup(NamedTuple):
         policy, source, fleet, config = self[:4]
         running_jobs = self.shared.fleet.width * min(fleet.most_slots, 8)
         held = LONE_CAPACITY if size == 1 else max(FIRST_CAPACITY, 2 * running_jobs)
-        if fleet.is_llm:
-            held = max(held, LLM_CAPACITY) if source.jobs > LLM_CAPACITY else LLM_CAPACITY
+        if fleet.is_llm and size > 1:
+            held = max(held, min(self.shared.fleet.width * fleet.most_slots, LLM_CAPACITY))
+        elif fleet.is_llm and source.jobs <= LLM_CAPACITY:
+            held = LLM_CAPACITY
         if config.streams >= MANY_STREAMS:
             held = min(held, most_held(fleet, source.jobs))
         shown: dict[str, Any] = {"tracks_jobs": policy.tracks_jobs, "reads": self.reads, "keeps_jobs": False}

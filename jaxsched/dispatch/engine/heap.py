@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsched.dispatch.engine.tables import NONE, get, put, repeat, row_if, select, table_of
+from jaxsched.dispatch.engine.tables import NONE, get, put, repeat, row_if, select, table_of, when
 
 
 class Node(NamedTuple):
@@ -82,11 +82,15 @@ class Heaps(NamedTuple):
 
     def remove(self, root: Array, row: Array) -> tuple["Heaps", Node]:
         """Take any `row` out of the heap at `root`."""
-        before, after = (row_if(row != root, get(links, row)) for links in (self.previous, self.sibling))
-        is_first = get(self.child, before) == row
-        heaps, rest = self._replace(
-            child=put(self.child, row_if(is_first, before), after),
-            sibling=put(self.sibling, row_if(~is_first, before), after),
-            previous=put(self.previous, after, before),
-        ).pop(row)
-        return heaps._link(heaps.node(row_if(row != root, root)), rest)
+
+        def cut(heaps: Heaps) -> Heaps:
+            before, after = get((heaps.previous, heaps.sibling), row)
+            is_first = get(heaps.child, before) == row
+            return heaps._replace(
+                child=put(heaps.child, row_if(is_first, before), after),
+                sibling=put(heaps.sibling, row_if(~is_first, before), after),
+                previous=put(heaps.previous, after, before),
+            )
+
+        popped = when(row != root, cut, self).pop(row)
+        return when(row != root, lambda both: both[0]._link(both[0].node(root), both[1]), popped)

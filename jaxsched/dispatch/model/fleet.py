@@ -14,7 +14,7 @@ from jaxsched.dispatch.model.checks import MAX_MACHINES, MAX_SLOT_TABLE, MAX_SLO
 from jaxsched.dispatch.model.llm import server as llm
 from jaxsched.dispatch.model.llm.architecture import architecture_of, known_name, read_config
 from jaxsched.dispatch.model.llm.gpus import gpu_of
-from jaxsched.dispatch.model.llm.roofline import Deployment
+from jaxsched.dispatch.model.llm.roofline import BLOCK_SIZE, Deployment
 from jaxsched.dispatch.model.operations import MAX_CHANGES, Autoscale, Client, Interval, Outage
 from jaxsched.dispatch.model.schema import MachineCount, Needs, Says, Seconds, Table, between
 from jaxsched.errors import InputError
@@ -78,6 +78,8 @@ class Group(Table):
     engine: Annotated[llm.Engine, FOR_MODEL] = "vllm"
     role: Annotated[llm.Role, FOR_LLM] = "both"
     async_scheduling: Annotated[bool, FOR_LLM] = True
+    block_size: Annotated[int, between(1, 2**12), FOR_LLM] = BLOCK_SIZE
+    context_tokens: Annotated[int | None, between(2, llm.MAX_KV_TOKENS), FOR_LLM] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +87,8 @@ class Group(Table):
             raise InputError(f"busy_watts must be at least idle_watts, {self.idle_watts:g}")
         if self.discipline != "llm":
             check_number("slots", self.slots, 1, MAX_SLOTS, whole=True)
+        if self.block_size.bit_count() > 1:
+            raise InputError(f"block_size must be a power of two, not {self.block_size}")
         if isinstance(self.model, str) and not known_name(self.model):  # so that a stored fleet needs no other file
             object.__setattr__(self, "model", read_config(self.model))
         if isinstance(self.slots, _NotGiven):
@@ -115,15 +119,20 @@ class Group(Table):
             step = step or llm.predicted_step(deployment, self.role)
         if step is None:
             raise InputError("an llm group needs a model and a gpu, or a step such as `jaxsched calibrate` writes")
+        kv_tokens = self.kv_tokens or min(deployment.kv_tokens() if deployment else 2**31, llm.MAX_KV_TOKENS)
+        request_tokens = deployment.request_tokens(self.block_size) if deployment else 0
+        context = self.context_tokens or (deployment and deployment.model.context_tokens) or kv_tokens
         return llm.Server(
             slots=self.slots,
             batch_tokens=self.batch_tokens or (llm.default_limits(deployment)[1] if deployment else llm.BATCH_TOKENS),
-            kv_tokens=self.kv_tokens or min(deployment.kv_tokens() if deployment else 2**31, llm.MAX_KV_TOKENS),
-            request_tokens=deployment.request_tokens() if deployment else 0,
+            kv_tokens=kv_tokens,
+            request_tokens=request_tokens,
             step=step.at_speed(self.speed),
             schedules_ahead=self.async_scheduling,
             prefills_only=self.role == "prefill",
             decodes_only=self.role == "decode",
+            block_size=self.block_size,
+            longest=min(context, kv_tokens // self.data_parallel - request_tokens),
         )
 
     @property
@@ -190,8 +199,10 @@ class Fleet(Table):
             raise InputError('a fleet with roles needs replicas with role = "prefill" and with "decode", and no others')
         if self.autoscale and self.autoscale.metric != "demand" and not self.is_llm:
             raise InputError('autoscale.metric needs discipline = "llm"; other machines are scaled by their busy slots')
-        if self.is_split and (self.autoscale or any(group.max_jobs for group in self.groups)):
-            raise InputError("autoscale and max_jobs are for one pool of machines, and prefill and decode are two")
+        if self.is_split and self.autoscale:
+            raise InputError("autoscale is for one pool of machines, and prefill and decode are two")
+        if any(group.max_jobs and group.role == "decode" for group in self.groups):
+            raise InputError("max_jobs limits what the balancer sends, which is nothing to a decode replica; use slots")
         if len({group.idle_watts is None for group in self.groups}) > 1:
             raise InputError("idle_watts and busy_watts must be in every group or in none")
 

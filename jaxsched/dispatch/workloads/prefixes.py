@@ -1,6 +1,7 @@
 """Which prompts begin alike, as a tree that compiled code can climb.
 
-A node is a stretch of tokens that the same prompts share. A prompt is known by the node at which its shared part ends.
+A node is a stretch of tokens that the same requests share. A request is known by the node at which its shared part
+ends. That lies in its output if a later prompt, the next turn of a conversation, repeats the output.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class PrefixTree(NamedTuple):
 
     parent: Any
     end: Any  # a prompt's tokens up to the end of this node
+    has_outputs: Any = None  # True, or None if every node lies within prompts
 
     @classmethod
     def of(cls, parent: Any = (), end: Any = ()) -> "PrefixTree":
@@ -46,37 +48,79 @@ class BlockHashes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prefixes:
-    """Those of a trace's prompts."""
+    """Those of a trace's requests."""
 
-    nodes: np.ndarray  # [prompts]
+    nodes: np.ndarray  # [requests]
     tree: PrefixTree
+    of_prompts: "Prefixes | None" = None  # what the prompts alone share, if the tree has outputs too
 
     def __getitem__(self, rows: Any) -> "Prefixes":
-        return replace(self, nodes=self.nodes[rows])
+        return replace(self, nodes=self.nodes[rows], of_prompts=self.of_prompts and self.of_prompts[rows])
 
     def tokens(self) -> np.ndarray:
-        """[prompts] How many tokens of each prompt some other prompt has too."""
+        """[requests] How many tokens of each, with its output, some other request has too."""
         return np.asarray(self.tree.end[self.nodes])
 
 
-def shared_prefixes(hashes: BlockHashes, input_tokens: np.ndarray, block_tokens: int) -> Prefixes | None:
-    """The tree of the blocks that two or more prompts share, built one depth at a time; None if they share none.
+class Turns(NamedTuple):
+    """[requests] What tells whether one request continues another."""
 
-    Only whole blocks count, and not one with a prompt's last token, which must be computed to give the first output.
-    """
+    arrival: np.ndarray
+    input_tokens: np.ndarray
+    output_tokens: np.ndarray
+
+    def pairs(self, rows: np.ndarray, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Requests, and their next turns, among `rows` that are in order of arrival and each have this `block`.
+
+        Those with one block are a conversation for as long as each prompt could hold the one before with its output.
+        """
+        order = np.argsort(block, kind="stable")
+        turn, later, same = rows[order[:-1]], rows[order[1:]], np.diff(block[order]) == 0
+        holds = self.input_tokens[later] >= self.input_tokens[turn] + self.output_tokens[turn]
+        breaks = np.cumsum(same & ~(holds & (self.arrival[later] > self.arrival[turn])))
+        unbroken = same & (breaks == np.maximum.accumulate(np.where(same, 0, breaks)))
+        return turn[unbroken], later[unbroken]
+
+
+def _tree(hashes: BlockHashes, turns: Turns, block_tokens: int) -> Prefixes | None:
+    """Built one depth at a time. Past the end of its prompt, a request reads the hashes of its next turn."""
     prompts, names = len(hashes.counts), int(hashes.codes.max(initial=0)) + 1
-    first = np.cumsum(hashes.counts) - hashes.counts
-    blocks = np.minimum(hashes.counts, (input_tokens - 1) // block_tokens)
+    own_first, in_prompt = np.cumsum(hashes.counts) - hashes.counts, (turns.input_tokens - 1) // block_tokens
+    computed = (turns.input_tokens + turns.output_tokens - 1) // block_tokens
+    first, blocks = own_first.copy(), np.minimum(hashes.counts, in_prompt)
+    fills_last = (turns.input_tokens == hashes.counts * block_tokens).astype(np.int64)
     nodes = np.zeros(prompts, np.int64)
-    parent, end, crowd = (np.zeros(2 * prompts + 1, np.int64) for _ in range(3))  # a node's `crowd` is its prompts
-    rows, made, depth = np.arange(prompts), 1, 0
+    parent, end, crowd = (np.zeros(3 * prompts + 1, np.int64) for _ in range(3))  # a node's `crowd` is its requests
+    rows, made, depth = np.argsort(turns.arrival, kind="stable"), 1, 0
     while len(rows := rows[blocks[rows] > depth]):
         edges = nodes[rows] * names + hashes.codes[first[rows] + depth]
         edges, edge, size = np.unique(edges, return_inverse=True, return_counts=True)
+        begins_output = np.bincount(edge, in_prompt[rows] == depth) > 0
         above, shared, depth = edges // names, size > 1, depth + 1
-        forks = shared & (size != crowd[above])
+        forks = shared & ((size != crowd[above]) | begins_output)
         below = np.where(forks, made + np.cumsum(forks) - 1, above)
         parent[below[forks]], crowd[below[forks]], end[below[shared]] = above[forks], size[forks], depth * block_tokens
-        rows, made = rows[shared[edge]], made + int(forks.sum())
-        nodes[rows] = below[edge[shared[edge]]]
+        rows, edge, made = rows[shared[edge]], edge[shared[edge]], made + int(forks.sum())
+        nodes[rows] = below[edge]
+        if ((in_prompt[rows] == depth) & (computed[rows] > depth)).any():
+            turn, later = turns.pairs(rows, edge)
+            goes_on = (in_prompt[turn] == depth) & (hashes.counts[later] > depth)
+            turn, later = turn[goes_on], later[goes_on]
+            last = depth - 1 + fills_last[turn]  # the last whole block of the prompt
+            agrees = hashes.codes[own_first[turn] + last] == hashes.codes[own_first[later] + last]
+            turn, later = turn[agrees], later[agrees]
+            first[turn], blocks[turn] = own_first[later], np.minimum(computed[turn], hashes.counts[later])
     return Prefixes(nodes.astype(np.int32), PrefixTree.of(parent[1:made], end[1:made])) if made > 1 else None
+
+
+def shared_prefixes(hashes: BlockHashes, turns: Turns, block_tokens: int) -> Prefixes | None:
+    """The tree of the blocks that two or more requests share; None if they share none.
+
+    Only whole blocks count, and not one with a request's last token, which is never computed. A node ends where a
+    prompt's last block does, so that it lies either in the prompt or in the output.
+    """
+    found = _tree(hashes, turns, block_tokens)
+    if not found or (found.tokens() < turns.input_tokens).all():
+        return found
+    of_prompts = _tree(hashes, turns._replace(output_tokens=0 * turns.output_tokens), block_tokens)
+    return Prefixes(found.nodes, found.tree._replace(has_outputs=np.True_), of_prompts)

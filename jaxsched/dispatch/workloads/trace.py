@@ -14,7 +14,7 @@ from jaxsched.dispatch.model.checks import MAX_SECONDS, MAX_TOKENS, MAX_TRACE_JO
 from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.workloads.graphs import Graphs
 from jaxsched.dispatch.workloads.jobs import Job
-from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, PrefixTree, shared_prefixes
+from jaxsched.dispatch.workloads.prefixes import BLOCK_TOKENS, BlockHashes, Prefixes, PrefixTree, Turns, shared_prefixes
 from jaxsched.errors import InputError
 
 BLOCKS = 20
@@ -141,7 +141,7 @@ class Trace:
         if hashes and (extra := used & (hashes.counts > -(-prompts // block_tokens))).any():
             why = f"more hash_ids than its prompt has blocks of {block_tokens} tokens"
             raise InputError(f"request {extra.argmax()} has {why}; block_tokens is what one hash stands for")
-        prefixes = shared_prefixes(hashes, prompts, block_tokens) if hashes else None
+        prefixes = shared_prefixes(hashes, Turns(arrivals, prompts, answers), block_tokens) if hashes else None
         order = in_order_of_arrival(arrivals, used)
         prefixes = None if prefixes is None else prefixes[order]
         return replace(trace, input_tokens=prompts[order], output_tokens=answers[order], prefixes=prefixes)
@@ -244,7 +244,9 @@ def _take(trace: Trace, rows: np.ndarray, index: np.ndarray) -> Job:
 
 
 def digest(trace: Trace) -> str:
-    """SHA-256 of the columns that the simulator reads."""
+    """SHA-256 of the columns that the simulator reads, without what is inferred from them."""
+    if trace.prefixes and trace.prefixes.of_prompts:
+        trace = replace(trace, prefixes=trace.prefixes.of_prompts)
     found = hashlib.sha256()
     for column in jax.tree.leaves((trace._columns, trace.sharing)):
         found.update(np.ascontiguousarray(column).data)

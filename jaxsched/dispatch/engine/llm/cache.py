@@ -5,6 +5,7 @@ entries that are cached and not held form a ring, from the least recently releas
 will ask for again need no entry: each entry counts those that lie just before it. The root's entry closes the ring.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxsched.dispatch.engine.tables import ZERO, get, put, repeat, table_of, when
+from jaxsched.dispatch.engine.tables import ZERO, branch, get, put, repeat, table_of, when
 from jaxsched.dispatch.workloads.prefixes import ROOT, PrefixTree
 
 
@@ -21,11 +22,25 @@ class Place(NamedTuple):
 
     tree: PrefixTree
     root: Array  # the entry of the tree's root; that of node n is n further on
+    block_size: Array
+
+    def whole_blocks(self, tokens: Array) -> Array:
+        return tokens & -self.block_size
+
+    def end(self, node: Array) -> Array:
+        """A block that a node only begins is not shared."""
+        return self.whole_blocks(get(self.tree.end, node))
 
     def span(self, node: Array) -> tuple[Array, Array, Array]:
         """A node's parent, and where its tokens start and end in a prompt."""
-        parent, end = get(self.tree, node)
-        return parent, get(self.tree.end, parent), end
+        parent = get(self.tree.parent, node)
+        return parent, self.end(parent), self.end(node)
+
+    def within(self, node: Array, input_tokens: Array) -> Array:
+        """The part of a request's path to `node` that lies in its prompt."""
+        if self.tree.has_outputs is None:
+            return node
+        return repeat(lambda node: get(self.tree.end, node) >= input_tokens, partial(get, self.tree.parent), node)
 
 
 def _add(array: Array, entry: Array, amount: Any) -> Array:
@@ -120,7 +135,7 @@ class Cache(NamedTuple):
     def held(self, place: Place, node: Array) -> Array:
         """How many tokens of the prefix that ends at `node` the running requests hold, or are computing."""
         node = repeat(lambda node: self._is_free(place, node), lambda node: get(place.tree.parent, node), node)
-        return get(place.tree.end, node)
+        return place.end(node)
 
     def hit(self, place: Place, node: Array, evicted: Array) -> Array:
         """How many tokens of that prefix are held or cached, once so many more have been `evicted`."""
@@ -134,7 +149,7 @@ class Cache(NamedTuple):
             return get(place.tree.parent, node), found + tokens
 
         node, found = repeat(lambda at: self._is_free(place, at[0]), climb, (node, jnp.asarray(ZERO)))
-        return get(place.tree.end, node) + found
+        return place.whole_blocks(place.end(node) + found)
 
     def hold(self, place: Place, node: Array) -> tuple["Cache", Array]:
         """A request that starts to run holds the prefix that ends at `node`. Also counts what it finds in the ring."""
@@ -161,3 +176,22 @@ class Cache(NamedTuple):
 
         cache, _, freed = repeat(lambda at: at[1] != ROOT, climb, (self, node, jnp.asarray(ZERO)))
         return cache, freed
+
+    def with_output(self, place: Place, last: Array, node: Array, computed: Array) -> "Cache":
+        """A request leaves its tokens after `node` to the ring. Those up to `last` are what its next turn asks for.
+
+        They take the place of an earlier copy, unless that is held. A request that was cut short leaves none of use.
+        """
+
+        def climb(at: tuple[Cache, Array]) -> tuple[Cache, Array]:
+            cache, entry, (parent, start, end) = at[0], place.root + at[1], place.span(at[1])
+            cache = branch(
+                (computed >= place.end(last)) & (get(cache.holders, entry) == 0),
+                lambda cache: cache.without(entry, keeps_room=True)[0].with_entry(place, entry, end - start),
+                lambda cache: cache.with_unshared(place, jnp.clip(computed, start, end) - start),
+                cache,
+            )
+            return cache, parent
+
+        cache = self.with_unshared(place, jnp.maximum(computed - place.end(last), 0))
+        return repeat(lambda at: at[1] != node, climb, (cache, last))[0]

@@ -7,6 +7,7 @@ and then starts the next run, unless there is more to do at that moment.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -62,9 +63,9 @@ class State(NamedTuple):
 NO_QUEUE = Queue(ZERO, NOUGHT, NO)
 
 
-def _setup(fleet: FleetArrays, machine: Array) -> Setup:
-    servers, tree = fleet.llm.servers, fleet.llm.tree
-    return Setup(get(servers, machine), Place(tree, machine * len(tree.end)), fleet.width * len(tree.end))
+def _setup(fleet: FleetArrays, machine: Any) -> Setup:
+    server, tree = get(fleet.llm.servers, machine), fleet.llm.tree
+    return Setup(server, Place(tree, machine * len(tree.end), server.block_size), fleet.width * len(tree.end))
 
 
 def _caught_up(state: State, visit: Visit) -> Batch:
@@ -115,10 +116,11 @@ def _admit_one(replica: Replica, counters: Counters, setup: Setup, visit: Visit)
     assert job.input_tokens is not None and job.output_tokens is not None
     resumes = batch.first_preempted >= 0
     final = job.input_tokens + jnp.where(server.prefills_only, 1, job.output_tokens)
-    node = ROOT if job.prefix is None else job.prefix
-    new = Request(counters.admissions, job.input_tokens, final, ZERO, node, batch.clock, np.float32(-1))
-    request = select(resumes, get(tables.requests, batch.first_preempted), new)
-    held = tables.cache.held(setup.place, request.node)
+    node = None if job.prefix is None else setup.place.within(job.prefix, job.input_tokens)
+    last_node = None if tables.requests.last_node is None else job.prefix
+    new = Request(counters.admissions, job.input_tokens, final, ZERO, node, last_node, batch.clock, np.float32(-1))
+    request = when(resumes, lambda _: get(tables.requests, batch.first_preempted), jax.tree.map(jnp.asarray, new))
+    held = ZERO if node is None else tables.cache.held(setup.place, request.node)
     enters = request.known - held + server.request_tokens <= replicas.room(batch, server)
 
     def enter(before: tuple[Replica, Counters]) -> tuple[Replica, Counters]:
@@ -148,11 +150,13 @@ class Replicas:
     """A `Discipline`."""
 
     def init(self, fleet: FleetArrays, capacity: int) -> State:
+        tree = fleet.llm.tree
+        node, last_node = ROOT if len(tree.end) > 1 else None, None if tree.has_outputs is None else ROOT
         tables = Tables(
-            table_of(replicas.NO_REQUEST, capacity),
+            table_of(replicas.NO_REQUEST._replace(node=node, last_node=last_node), capacity),
             table_of(Stacks(NONE, NONE), capacity),
             Heaps.empty(capacity, (ZERO, ZERO), removable=True),
-            Cache.empty(fleet.width * len(fleet.llm.tree.end) + capacity),
+            Cache.empty(fleet.width * len(tree.end) + capacity),
         )
         counters = Counters(ZERO, ZERO, NOUGHT, NOUGHT)
         return State(table_of(replicas.IDLE, fleet.width), table_of(NO_QUEUE, fleet.width), tables, counters)
@@ -246,7 +250,8 @@ class Replicas:
         cached = None
         if job.prefix is not None:
             evicted = replicas.evicted_to(batches, servers.kv_tokens - kv_used).kv_evicted
-            cached = _cached_tokens(fleet, state.tables.cache, job.prefix, evicted)
+            node = _setup(fleet, ZERO).place.within(job.prefix, job.input_tokens)
+            cached = _cached_tokens(fleet, state.tables.cache, node, evicted)
         decode_step = run.first - run.prefill_seconds + step.kv_token * as_float(ended * run.decoding)
         decode_step = jnp.where(run.steps > 0, decode_step, 0)
         return seen._replace(

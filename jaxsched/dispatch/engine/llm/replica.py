@@ -16,7 +16,7 @@ from jaxsched.dispatch.engine.heap import Heaps, Node
 from jaxsched.dispatch.engine.llm.cache import Cache, Place
 from jaxsched.dispatch.engine.llm.run import Run
 from jaxsched.dispatch.engine.precision import NOUGHT, Precise
-from jaxsched.dispatch.engine.tables import NONE, ZERO, get, put, repeat, row_if, select, when
+from jaxsched.dispatch.engine.tables import NONE, ZERO, branch, get, put, repeat, row_if, select, when
 from jaxsched.dispatch.model.llm.server import Server
 
 NO_TIME = np.float32(0)
@@ -30,7 +30,8 @@ class Request(NamedTuple):
     known: Any  # its input and its output so far; not kept up while it decodes
     final: Any  # what `known` is at the end
     to_prefill: Any  # tokens, or DECODING or PREEMPTED
-    node: Any  # where its shared prefix ends
+    node: Any  # where its prompt's shared prefix ends; None if no two prompts begin alike
+    last_node: Any  # where the part of its output that its next turn repeats ends; None if none has a next turn
     since: Precise  # the replica's clock at its admission, and later at its first token
     prefill: Any  # the seconds between those two; negative until then
 
@@ -65,6 +66,7 @@ class Batch(NamedTuple):
     kv_used: Any
     kv_cached: Any  # tokens that are cached and not held
     kv_evicted: Any  # tokens that have been evicted, and are still in the cache's ring
+    kv_released: Any  # tokens that no request will ask for again, and that have yet to be put in that ring
     last_running: Any  # the tops of the two stacks
     first_preempted: Any
     first_in_prefill: Any
@@ -81,7 +83,7 @@ class Tables(NamedTuple):
 
 
 NO_RUN = Run(NO_TIME, ZERO, NO_TIME, NO_TIME, NO_TIME, ZERO, ZERO)
-NO_REQUEST = Request(ZERO, ZERO, ZERO, ZERO, ZERO, NOUGHT, NO_TIME)
+NO_REQUEST = Request(ZERO, ZERO, ZERO, ZERO, None, None, NOUGHT, NO_TIME)
 IDLE = Batch._make([ZERO] * len(Batch._fields))._replace(
     run=NO_RUN,
     clock=NOUGHT,
@@ -193,26 +195,35 @@ def release(replica: Replica, setup: Setup, row: Array, preempts: Any) -> Replic
     decodes = request.to_prefill == DECODING
     known = jnp.where(decodes, request.final - (get(tables.ends.key[0], row) - batch.step), request.known)
     computed = known - jnp.maximum(request.to_prefill, 1)
-    own = jnp.maximum(computed - get(place.tree.end, request.node), 0)
+    own = computed if request.node is None else jnp.maximum(computed - place.end(request.node), 0)
     first_in_prefill = jnp.where(batch.first_in_prefill == row, get(tables.stacks.above, row), batch.first_in_prefill)
     stacks, last_running = tables.stacks.remove(batch.last_running, row)
     ends, first_done = when(decodes, lambda heap: heap[0].remove(heap[1].row, row), (tables.ends, batch.first_done))
 
     def preempt(replica: Replica) -> Replica:
-        requests = replica.tables.requests
+        requests, cache = replica.tables.requests, replica.tables.cache.with_unshared(place, batch.kv_released)
         return replica.changed(
             requests=requests._replace(
                 known=put(requests.known, row, known), to_prefill=put(requests.to_prefill, row, np.int32(PREEMPTED))
             ),
             stacks=replica.tables.stacks.push(batch.first_preempted, row),
-            cache=replica.tables.cache.with_entry(place, setup.own_entries + row, own),
+            cache=cache.with_entry(place, setup.own_entries + row, own),
+            kv_released=ZERO,
             first_preempted=row,
             preempted_tokens=batch.preempted_tokens + known,
         )
 
-    cache = tables.cache.with_unshared(place, jnp.where(preempts, 0, own))
-    replica = when(preempts, preempt, replica.changed(stacks=stacks, ends=ends, cache=cache))
-    cache, shared = replica.tables.cache.release(place, request.node, computed)
+    def leave(replica: Replica) -> Replica:
+        if request.node is None:
+            return replica.changed(kv_released=batch.kv_released + own)
+        if request.last_node is None:
+            return replica.changed(cache=replica.tables.cache.with_unshared(place, own))
+        return replica.changed(cache=replica.tables.cache.with_output(place, request.last_node, request.node, computed))
+
+    replica = branch(preempts, preempt, leave, replica.changed(stacks=stacks, ends=ends))
+    cache, shared = replica.tables.cache, jnp.asarray(ZERO)
+    if request.node is not None:
+        cache, shared = cache.release(place, request.node, computed)
     return replica.changed(
         cache=cache,
         lead=jnp.where(batch.running > 1, batch.lead, 0),
@@ -237,16 +248,23 @@ def take_preempted(replica: Replica, setup: Setup, row: Array, for_good: bool) -
     return replica.changed(stacks=stacks, cache=cache, first_preempted=first_preempted, preempted_tokens=tokens), found
 
 
-def admit(replica: Replica, setup: Setup, row: Array, request: Request, held: Array) -> tuple[Replica, Array]:
+def admit(replica: Replica, setup: Setup, row: Array, request: Request, held: Any) -> tuple[Replica, Array]:
     """Let a request run, of whose tokens others have `held` some. Also counts those that it need not compute."""
     server, place, resumes = setup.server, setup.place, replica.batch.first_preempted == row
-    batch = evicted_to(replica.batch, room(replica.batch, server))
-    cache = when(batch.kv_evicted > 0, lambda cache: cache.evict(place, batch.kv_evicted), replica.tables.cache)
-    replica = Replica(batch._replace(kv_evicted=ZERO), replica.tables._replace(cache=cache))
+    batch, has_prefixes = evicted_to(replica.batch, room(replica.batch, server)), request.node is not None
+
+    def evict(replica: Replica) -> Replica:
+        cache = replica.tables.cache if has_prefixes else replica.tables.cache.with_unshared(place, batch.kv_released)
+        cache = when(batch.kv_evicted > 0, lambda cache: cache.evict(place, batch.kv_evicted), cache)
+        return replica.changed(cache=cache, kv_released=ZERO)
+
+    # Without prefixes the ring has entries only while a request is preempted. Until then two counts stand for it.
+    replica = Replica(batch._replace(kv_evicted=ZERO, kv_released=batch.kv_released - batch.kv_evicted), replica.tables)
+    replica = when(has_prefixes or resumes, evict, replica)
     replica, own = when(resumes, lambda one: take_preempted(one[0], setup, row, False), (replica, jnp.asarray(ZERO)))
     batch, tables = replica
-    cache, shared = tables.cache.hold(place, request.node)
-    found = held + shared + own
+    cache, shared = tables.cache.hold(place, request.node) if has_prefixes else (tables.cache, ZERO)
+    found = place.whole_blocks(held + shared + own)
     # A replica that only decodes has been sent the cache of all the prompt but its last token.
     present = jnp.where(server.decodes_only & ~resumes, request.known - 1, found)
     return replica.changed(
@@ -274,7 +292,8 @@ def next_run(replica: Replica, server: Server) -> Run:
         pairs += as_float(chunk) * (as_float(known - to_prefill) + as_float(chunk) / 2)
         return row_if(chunk < budget, get(stacks.above, row)), budget - chunk, pairs
 
-    pairs = repeat(lambda at: at[0] >= 0, add_chunk, (batch.first_in_prefill, prefill, jnp.asarray(NO_TIME)))[2]
+    first_row = row_if(server.step.attention > 0, batch.first_in_prefill)
+    pairs = repeat(lambda at: at[0] >= 0, add_chunk, (first_row, prefill, jnp.asarray(NO_TIME)))[2]
     # A request that shares the step's prefill with another has less left than that, and ends the run after one step.
     chunks = jnp.maximum(lax.div(get(requests.to_prefill, batch.first_in_prefill), jnp.maximum(prefill, 1)), 1)
     steps = lax.div(server.kv_tokens - batch.kv_used, prefill + batch.decoding)

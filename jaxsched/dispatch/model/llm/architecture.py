@@ -42,6 +42,7 @@ class Architecture(NamedTuple):
     head_parameters: int  # of the output layer
     embedding_parameters: int  # 0 if the output layer's are used
     precision: str
+    context_tokens: int  # the most of a request's input and output together; 0 if the config does not say
 
     @property
     def parameters(self) -> int:
@@ -140,6 +141,15 @@ def _precision(config: Config) -> str:
     return f"int{bits}" if bits else method  # refused later, unless it is known or the group gives a precision
 
 
+def _context_tokens(config: Config) -> int:
+    """As vLLM derives it. The other ways of scaling positions are already in `max_position_embeddings`."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    stretches = (
+        rope.get("rope_type", rope.get("type")) in ("linear", "dynamic") and "gemma3" not in config["model_type"]
+    )
+    return int(_size(config, "max_position_embeddings", default=0) * (stretches and rope.get("factor") or 1))
+
+
 def _text_model(config: Config) -> dict[str, Any]:
     """A model that also takes images has its language model's keys in a table of their own."""
     inner = {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
@@ -183,6 +193,7 @@ def from_config(given: Config) -> Architecture:
         head_parameters=head,
         embedding_parameters=0 if config.get("tie_word_embeddings") else head,
         precision=_precision(config),
+        context_tokens=_context_tokens(config),
     )
 
 
@@ -206,13 +217,17 @@ def read_config(model: str) -> dict[str, Any]:
         given = json.loads(path.read_bytes())
         if not isinstance(given, dict):
             raise InputError("it is not a model's config.json")
-        precision, config = from_config(given).precision, _text_model(given)
+        found, config = from_config(given), _text_model(given)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: {error}") from error
     lists = {key: config[key] for key in ("layer_types", "mlp_only_layers") if config.get(key)}
     sizes = {key: value for key, value in config.items() if isinstance(value, int) and not key.endswith("_id")}
     names = {"name": str(path.parent), "model_type": config["model_type"]}
-    return names | sizes | lists | {"quantization_config": {"quant_method": precision}}
+    derived = {
+        "max_position_embeddings": found.context_tokens,
+        "quantization_config": {"quant_method": found.precision},
+    }
+    return names | sizes | lists | derived
 
 
 def architecture_of(model: str | Config) -> Architecture:

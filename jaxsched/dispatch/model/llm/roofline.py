@@ -22,16 +22,19 @@ ATTENTION_EFFICIENCY, LINK_EFFICIENCY = 0.7, 0.8
 NETWORK_GB_S = 50  # of each GPU, between nodes: 400 Gbit/s
 MEMORY_SHARE = 0.9  # vLLM's --gpu-memory-utilization
 WORKSPACE_SHARE, LEAST_WORKSPACE = 0.05, 1.7e9  # of a GPU's memory, for activations and CUDA graphs
-BLOCK_TOKENS = 16  # vLLM allots its cache in blocks, so a request wastes half of one
+BLOCK_SIZE = 16  # vLLM's --block-size
 LONGEST_WINDOW = 2048  # a longer window is counted as full attention, and a shorter one as always full
 STATE_BYTES = 4  # linear attention keeps its state in float32
 
 
 def speed_range(model: Architecture, is_split: bool) -> tuple[float, float]:
-    """Real servers' speed over the predicted one, at the 10th and 90th percentile of models left out of the fit."""
+    """Real servers' speed over the predicted one, at the 10th and 90th percentile of models left out of the fit.
+
+    Few models were measured split, so splitting only ever widens the range.
+    """
     ranges = json.loads(files(__package__).joinpath("speed_range.json").read_text("utf-8"))
-    slowest, fastest = ranges["split" if is_split else "mixture" if model.expert_layers else "dense"]
-    return slowest, fastest
+    speeds = ranges["mixture" if model.expert_layers else "dense"] + ranges["split"] * is_split
+    return min(speeds), max(speeds)
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,9 @@ class Deployment:
         states = self.model.linear_layers * self.model.state_width * STATE_BYTES / self.tensor_parallel
         return self._short_windows * self.model.window * self._layer_bytes + states
 
-    def request_tokens(self) -> int:
-        """The cache that a request takes beyond that of its tokens, in tokens."""
-        return BLOCK_TOKENS // 2 + round(self._request_bytes / self._token_bytes)
+    def request_tokens(self, block_size: int = BLOCK_SIZE) -> int:
+        """The cache that a request takes beyond that of its tokens, in tokens. Its last block is half empty."""
+        return block_size // 2 + round(self._request_bytes / self._token_bytes)
 
     def kv_tokens(self) -> int:
         """What fits beside the weights. A model that leaves no room for a short request is refused."""
@@ -124,6 +127,11 @@ class Deployment:
         """To receive one token's cache from another replica."""
         return self._token_bytes / (NETWORK_GB_S * 1e9)
 
+    @property
+    def _widens_experts(self) -> bool:
+        """Whether the experts are in 4 bits that the GPU cannot multiply, so that slower kernels unpack them."""
+        return self.precision == "int4" or (self.precision == "fp4" and not self.gpu.fp4_tflops)
+
     def _multiply_seconds(self, parameters: float, precision: str, constants: Mapping[str, float]) -> float:
         """For one token. Weights in a format that the GPU cannot multiply are widened to 16 bits."""
         gpu = self.gpu
@@ -136,6 +144,7 @@ class Deployment:
         model, gpu = self.model, self.gpu
         dense = self._multiply_seconds(model.dense_parameters, self._dense_precision, constants)
         experts = self._multiply_seconds(model.expert_parameters * model.expert_share, self.precision, constants)
+        experts *= constants["widened_compute"] if self._widens_experts else 1
         activations = 2 * model.hidden * model.layers / self.data_parallel  # bytes
         passes = constants["activation_passes"] + constants["expert_passes"] * model.experts_per_token
         link = gpu.link_gb_s if self.gpus <= gpu.node_gpus else min(gpu.link_gb_s, 4 * NETWORK_GB_S)
@@ -149,11 +158,20 @@ class Deployment:
 
     def _launch_seconds(self, constants: Mapping[str, float]) -> tuple[float, float]:
         """The fixed time of every step's kernels, and what a step with prefill adds, which no CUDA graph covers."""
-        model = self.model
-        extra_kernels = model.latent + bool(model.sparse_tokens)
-        layer = constants["layer"] + constants["layer_exchange"] * math.log2(self.gpus)
-        every = model.layers * (layer + constants["latent_layer"] * extra_kernels)
-        every += model.expert_layers * constants["expert_layer"]
+        model, gpu = self.model, self.gpu
+        layers = {
+            "layer": model.layers,
+            "wide_layer": model.layers * model.hidden / 8192,
+            "layer_exchange": model.layers * math.log2(self.gpus),
+            "network_layer": model.layers * (self.gpus > gpu.node_gpus),
+            "data_parallel_layer": model.layers * (self.data_parallel > 1),
+            "latent_layer": model.layers * model.latent,
+            "sparse_layer": model.layers * bool(model.sparse_tokens),
+            "linear_layer": model.linear_layers,
+            # GPUs that multiply in 4 bits are recent, and have kernels that fuse more of an expert layer.
+            "fused_expert_layer" if gpu.fp4_tflops else "expert_layer": model.expert_layers,
+        }
+        every = sum(constants[name] * count for name, count in layers.items())
         prefill = model.layers * constants["prefill_layer"] + model.expert_layers * constants["prefill_expert_layer"]
         return (
             every * constants.get(f"{self.engine}_launch", 1) * constants.get(f"{self.gpu.vendor}_launch", 1),
@@ -178,13 +196,11 @@ class Deployment:
         return Step(
             base=launch + self._dense_bytes / bandwidth,
             prefill_token=token + self._short_windows * model.window * pair,
-            sequence=token * constants["decode_compute"]
-            + constants["sequence"] / self.data_parallel
-            + read_once / kv_bandwidth,
+            sequence=token + constants["sequence"] / self.data_parallel + read_once / kv_bandwidth,
             kv_token=self._full_layers * max(read / kv_bandwidth, latent),
             prefill_step=prefill_launch,
             attention=self._full_layers * pair,
-            experts=self._expert_bytes / bandwidth,
+            experts=self._expert_bytes / bandwidth * (constants["widened_memory"] if self._widens_experts else 1),
             expert_share=model.expert_share,
             overhead=constants[f"{self.engine}_overhead"],
             overhead_token=constants["overhead_token"],

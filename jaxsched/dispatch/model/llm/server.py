@@ -38,11 +38,13 @@ class Server(NamedTuple):
     schedules_ahead: Any
     prefills_only: Any
     decodes_only: Any
+    block_size: Any  # a power of two: a hit in the cache is a multiple of it
+    longest: Any  # request, in input and output tokens
 
     def holds(self, input_tokens: Any, output_tokens: Any) -> Any:
-        """Whether a request could finish here if it had the cache to itself."""
+        """Whether a request is within the model's context, and could finish if it had the cache to itself."""
         outputs = output_tokens - self.prefills_only * (output_tokens - 1)
-        return input_tokens + outputs + self.request_tokens <= self.kv_tokens
+        return input_tokens + outputs <= self.longest
 
 
 def step_of(step: Mapping[str, float] | str) -> Step:
@@ -85,6 +87,11 @@ def default_limits(deployment: Deployment) -> tuple[int, int]:
 
 
 def predicted_step(deployment: Deployment, role: Role, constants: Mapping[str, float] = CONSTANTS) -> Step:
-    """The overhead of a replica that only decodes is the time to fetch a prompt's cache."""
-    step = deployment.step(constants)
-    return step._replace(overhead=0.0, overhead_token=deployment.transfer_seconds()) if role == "decode" else step
+    """The overhead of a replica that only decodes is the time to hand a request over, and to fetch its cache.
+
+    It computes a prompt's last token like any other, in a step that a CUDA graph covers.
+    """
+    step, fetching = deployment.step(constants), deployment.transfer_seconds()
+    if role != "decode":
+        return step
+    return step._replace(prefill_step=0.0, overhead=constants["handover"], overhead_token=fetching)
