@@ -145,6 +145,10 @@ class Records:
                 column[rows, stream] = field[stream, : len(rows)]
 
 
+def _padded(column: np.ndarray, rows: int) -> np.ndarray:
+    return np.concatenate([column, np.zeros((rows - len(column), *column.shape[1:]), column.dtype)])
+
+
 def _on_host(sums: dict[str, Any], streams: int) -> dict[str, np.ndarray]:
     return {
         name: (x.on_host() if isinstance(x, Precise) else np.asarray(x, float))[:streams] for name, x in sums.items()
@@ -159,7 +163,7 @@ class Runner:
 
     def __init__(self, setup: Setup, size: int) -> None:
         self.setup, self.size, self.program = setup, size, setup.program(size)
-        self.shared = jax.device_put(setup.shared)
+        self.shared = setup.shared if devices.on_cpu() else jax.device_put(setup.shared)  # a call copies sooner
         like = setup.shapes(self.program)
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
         sections = min(size, setup.config.histograms)
@@ -168,15 +172,17 @@ class Runner:
         self.most_steps = max(CALL_WORK // (side_by_side * setup.step_work(self.program)), FEWEST_STEPS)
 
     def _table(self, streams: np.ndarray, first: int, rows: int) -> Job:
-        jobs = self.setup.source.draw(self.setup.config.seed, streams, first, rows)
+        source = self.setup.source
+        read = min(rows, source.jobs - first + 1) if isinstance(source, Trace) else rows  # the rest is padding
+        jobs = source.draw(self.setup.config.seed, streams, first, read)
         if self.size > 1 and jobs.gap.shape[1] > 1:
             return jax.device_put(jax.tree.map(lambda field: np.broadcast_to(field, jobs.gap.shape).T, jobs))  # type: ignore[no-any-return]
-        return jax.device_put(jax.tree.map(lambda field: np.asarray(field)[:, 0], jobs))  # type: ignore[no-any-return]
+        return jax.tree.map(lambda field: _padded(np.asarray(field)[:, 0], rows), jobs)  # type: ignore[no-any-return]
 
     def _stages(self, streams: np.ndarray) -> Iterator[tuple[int, int, Job | None]]:
         """Stretches of the streams: where their table begins, the job before which they end, and that table."""
         source, warm_up = self.setup.source, self.setup.config.warm_up
-        rows = LONE_ROWS if source.jobs > LONE_ROWS and (self.size == 1 or isinstance(source, Trace)) else ROWS
+        rows = LONE_ROWS if source.jobs > 4 * ROWS and (self.size == 1 or isinstance(source, Trace)) else ROWS
         if self.program.law:  # the kernel draws the jobs, so no table runs out
             rows = source.jobs
         for first in range(0, source.jobs, rows):
