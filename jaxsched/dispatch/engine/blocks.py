@@ -163,7 +163,8 @@ class Runner:
 
     def __init__(self, setup: Setup, size: int) -> None:
         self.setup, self.size, self.program = setup, size, setup.program(size)
-        self.shared = setup.shared if devices.on_cpu() else jax.device_put(setup.shared)  # a call copies sooner
+        # On a CPU, `device_put` takes longer than passing NumPy's arrays to many calls.
+        self.shared = setup.shared if devices.on_cpu() else jax.device_put(setup.shared)
         like = setup.shapes(self.program)
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
         sections = min(size, setup.config.histograms)
