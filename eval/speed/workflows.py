@@ -21,7 +21,7 @@ from jaxsched.dispatch.policies.queue import QUEUED
 from jaxsched.dispatch.simulate import simulate
 from jaxsched.dispatch.workloads.trace import BY_JOB
 
-REPLAYS = 16
+REPLAYED_JOBS = 2**18
 
 
 def run(policy: str, jobs: Any, machines: int, recorded: int = 0) -> Any:
@@ -30,8 +30,9 @@ def run(policy: str, jobs: Any, machines: int, recorded: int = 0) -> Any:
 
 def engine_seconds(log: jaxsched.Trace, machines: int) -> float:
     """In compiled code, for each of many replays in one run. The queue empties between them."""
-    starts = (log.arrival[-1] + log.length.sum()) * np.arange(REPLAYS)
-    columns: Any = {name: np.tile(one, REPLAYS) for name in BY_JOB if (one := getattr(log, name)) is not None}
+    times = REPLAYED_JOBS // log.jobs
+    starts = (log.arrival[-1] + log.length.sum()) * np.arange(times)
+    columns: Any = {name: np.tile(one, times) for name in BY_JOB if (one := getattr(log, name)) is not None}
     replays, advance = replace(log, arrival=(starts[:, None] + log.arrival).ravel(), **columns), blocks.advance
     totals: list[float] = []
 
@@ -44,7 +45,7 @@ def engine_seconds(log: jaxsched.Trace, machines: int) -> float:
         for _ in range(3):
             totals.append(0)
             run("easy", replays, machines)
-    return min(totals) / REPLAYS
+    return min(totals) / times
 
 
 def easy() -> Rows:

@@ -90,6 +90,15 @@ def test_heft_waits_for_faster_machines_as_the_plain_loop_does():
         check("critical-path", tasks, fleet)
 
 
+def test_a_fork_join_ends_as_under_the_heft_of_saga():
+    """The ends were recorded from anrg-saga 2.0.2, by `saga_ends` in eval/quality/queues.py."""
+    ends = [0.64516, 3.54839, 6.35945, 5.80645, 6.12903, 6.64516, 6.43463, 4.85569, 8.25806]
+    length, parents = [2, 9, 4, 7, 1, 6, 3, 8, 5], [[], *[[0]] * 7, range(1, 8)]
+    trace = trace_of_tasks([0] * 8 + [1], length, parents=parents)
+    _, wait, execution, _ = run("critical-path", trace, Fleet([Group(1, speed=x) for x in (0.7, 1, 1.9, 3.1)])).schedule
+    np.testing.assert_allclose((wait + execution)[:9], ends, atol=1e-5)
+
+
 def test_outages_and_retries_on_unlike_machines_agree_with_the_plain_loop():
     failures = 0
     for seed in range(12):

@@ -1,6 +1,7 @@
 """The engine and the arrays for jobs with tasks and for queue policies, and the refusal of what does not suit them."""
 
 from dataclasses import MISSING, fields
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -55,10 +56,11 @@ def check_tasks(policy: Policy, source: Source, fleet: Fleet) -> None:
     elif source.graphs and (widest := source.graphs.widest.max()) > 1:
         raise InputError(
             f"{policy.name} gives each job one slot, and these need up to {widest:,} at once; choose from "
-            f"{', '.join(QUEUED)}, or pass --no-widths to read the log without its widths"
+            f"{', '.join(QUEUED)} or a QueuePolicy of your own, or pass --no-widths to read the log without its widths"
         )
 
 
+@lru_cache(64)
 def fields_scored(policy: QueuePolicy) -> frozenset[str]:
     """The fields of a `Task` that the policy reads. It refuses one that cannot be compiled or gives no number."""
     task, params = Task(*[np.float32(1)] * len(Task._fields))._replace(type=np.int32(0)), policy.params  # type: ignore[arg-type]
