@@ -163,6 +163,12 @@ def test_ready_tasks_go_to_a_dispatch_policy():
         assert responses.tolist() == [response for _, response in job_results(tasks)]
 
 
+def test_a_priority_beats_the_score_at_the_head_and_in_a_backfill():
+    trace = trace_of_tasks([0, 1, 1, 1, 1], [10, 1, 5, 2, 8], width=[1, 2, 2, 1, 1], type=list("aabab"))
+    waits = run("shortest-first", trace, Fleet([Group(2)], priority={"b": 1})).outcomes.wait[:, 0]
+    assert waits.tolist() == [0, 14, 9, 15, 0]
+
+
 def test_tasks_of_no_length_and_rows_in_any_order():
     trace = trace_of_tasks([5, 5, 5, 0], [4, 0, 3, 0], job="aaab", parents=[[1], [2], [], []], width=[1, 2, 1, 1])
     assert run("least-work", trace, Fleet.of(8)).outcomes.response[:, 0].tolist() == [0, 7]
