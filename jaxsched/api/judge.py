@@ -184,7 +184,7 @@ class Judge:
             source, config = self.source, self.config
             if load != 1:
                 source, fleet = source.scaled(load), _with_faster_clock(fleet, load)
-                if self.fewer_streams and isinstance(source, Workload):
+                if self.fewer_streams and isinstance(source, Workload) and not is_open(source):
                     config = replace(config, streams=CHECKING_STREAMS)
             try:
                 has_failed = {"passes": False} if key in self._runs else {}  # an early stop was final

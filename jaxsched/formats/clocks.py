@@ -100,13 +100,13 @@ def check(column: Column, stamps: Instants, began: np.ndarray, stays: np.ndarray
             is_shown |= not is_ruled_out and inside.sum() > usual + 6 * np.sqrt(usual) > 0
         else:
             is_ruled_out = bool(inside.any() or (from_stamps and ((began + stays - start) // HOUR == 0).any()))
-            is_shown = (
-                not is_ruled_out and min(within(start + shift, HOUR / 2).sum() for shift in (-HOUR / 2, HOUR)) >= 4
-            )
+            beside = min(within(start + shift, HOUR / 2).sum() for shift in (-HOUR / 2, HOUR))
+            is_shown = not is_ruled_out and beside >= 4
         touched = (began < start + HOUR) & (began + stays >= start)
         matters = touched.mean() > FEW_JOBS or (from_stamps and touched.sum() * HOUR > FEW_JOBS * stays.sum())
         matters |= start > 0 and span > start + HOUR and LITTLE_SPAN * span < HOUR
-        if is_shown or (matters and not is_ruled_out):
+        is_all_inside = start <= 0 and span < start + HOUR
+        if is_shown or (matters and not is_ruled_out and not is_all_inside):
             hour = (stamps.first + pd.Timedelta(seconds=start)).round("h")
             finding, change = "shows" if is_shown else "may cross", "repeat" if is_repeated else "skip"
             raise InputError(

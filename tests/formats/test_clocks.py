@@ -45,8 +45,9 @@ def test_a_sparse_log_of_jobs_that_run_across_a_change_needs_its_zone(read, zone
     assert read(content, time_zone="UTC").length[2] == 3600 * (3 if change == "repeat" else 5)
 
 
-def test_a_change_that_touches_no_job_of_a_long_log_is_let_pass(read):
+def test_a_change_that_touches_no_job_or_lies_outside_the_log_is_let_pass(read):
     assert read(log(pd.date_range("2025-03-25 12:00", periods=10, freq="D"))).jobs == 10
+    assert read(log(pd.date_range("2025-10-26 02:10", periods=10, freq="min"))).jobs == 10
 
 
 def test_a_job_within_the_repeated_hour_takes_the_least_time_possible(read):
