@@ -30,7 +30,7 @@ ROUTES = {
     "lpt-bfd-ns": [plain.lpt_route, plain.bfd_route, plain.move_or_swap_route],
 }
 SLOW = pytest.mark.slow
-MARKS = {"makespan": [pytest.mark.short], "bin-packing": []}  # the other three are slow
+MARKS = {"makespan": [pytest.mark.short]}  # the other four are slow
 EACH_PROBLEM = pytest.mark.parametrize("problem", [pytest.param(one, marks=MARKS.get(one, SLOW)) for one in PROBLEMS])
 
 

@@ -161,6 +161,7 @@ def test_mistakes_are_named(call, message):
         call()
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_training_takes_the_network_from_worse_than_greedy_to_better(tmp_path):
     problem = "unrelated-makespan"

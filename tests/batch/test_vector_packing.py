@@ -102,7 +102,7 @@ def planted(nodes, resources):
     return Instance.of("vector-packing", sizes, capacity=[41] * resources + [4])
 
 
-@pytest.mark.parametrize("nodes", [20, 120])
+@pytest.mark.parametrize("nodes", [20, pytest.param(120, marks=[pytest.mark.slow, pytest.mark.optimised])])
 def test_best_finds_a_planted_optimum_that_the_rules_miss(nodes):
     instance = planted(nodes, 4)
     assert run_pool(instance, VECTOR_RULES).objective.min() > nodes
@@ -154,6 +154,7 @@ def test_no_bound_is_above_a_published_optimum(shared):
         )
 
 
+@pytest.mark.slow
 def test_the_public_pods_reach_their_bound(shared):
     capacity = {"cpu_milli": 128000, "memory_mib": 786432, "num_gpu": 8}
     path = shared / "data/vector-packing/openb_pod_list_default.csv"

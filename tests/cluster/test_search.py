@@ -169,7 +169,8 @@ def test_many_replicas_spread_evenly_over_a_few_hosts_and_every_zone(short_searc
     assert mix.cost == 30 and [node.zone for node in mix.nodes] == ["x", "y", "z"]
 
 
-@pytest.mark.parametrize("row", [0, *(pytest.param(row, marks=pytest.mark.slow) for row in (1, 2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("row", range(4))
 def test_real_pods_cost_at_most_the_best_known(row, shared, tmp_path):
     known = pd.read_csv(shared / "reference/node-mix.csv").iloc[row]
     pods = pd.read_csv(shared / "data/vector-packing/openb_pod_list_default.csv").query("num_gpu == 0")

@@ -51,6 +51,18 @@ def test_job_by_job_with_a_float64_loop_and_simpy(rule):
     assert row["utilization"] == pytest.approx(busy / (5 * (trace.arrival + response).max()), rel=1e-6)
 
 
+def test_streams_in_lanes_agree_with_the_loop_job_by_job():
+    workload = js.Workload(rate=2.5, jobs=300, mix=dict.fromkeys(TYPES[:4], 0.25), lengths="exponential", mean_length=1)
+    ours = records("earliest-finish", workload, FLEET, streams=16)
+    for stream in range(16):
+        trace, jobs = workload.trace(0, stream), ours[300 * stream : 300 * (stream + 1)]
+        match = trace.type[:, None] == MACHINE_TYPES
+        execution = trace.length[:, None] * np.where(match, 1, 2) / SPEEDS
+        machines, response = plain_loop(trace.arrival, execution, match, "earliest-finish")
+        np.testing.assert_array_equal(jobs["machine"], machines)
+        np.testing.assert_allclose(jobs["response"], response, rtol=1e-5, atol=1e-5)
+
+
 @given(st.lists(st.tuples(st.integers(0, 8), st.integers(0, 12), st.integers(0, 4)), min_size=1, max_size=40))
 def test_ties_and_empty_jobs_agree_with_the_loop(jobs):
     gap, length, kind = np.array(jobs).T

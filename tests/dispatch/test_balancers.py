@@ -101,6 +101,7 @@ def test_envoy_draws_two_equal_machines_with_replacement():
     assert (chosen[1:] == chosen[0]).mean() == pytest.approx(1 / 4, abs=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["least-request", "least-request-2", "peak-ewma", "two-choices"])
 def test_our_own_balancers_do_not_depend_on_the_order_of_the_groups(name):
     workload = js.Workload(rate=5, jobs=4000, deadline=0.3, mix={"io": 0.9, "compute": 0.1})
@@ -109,6 +110,7 @@ def test_our_own_balancers_do_not_depend_on_the_order_of_the_groups(name):
         assert one["success_rate"] == pytest.approx(other["success_rate"], abs=0.02)
 
 
+@pytest.mark.slow
 def test_haproxys_newer_versions_break_ties_by_chance_and_by_rate():
     idle, groups = js.Trace.of(np.arange(4000) / 400, np.full(4000, 1e-4)), [js.Group(4)]
     chosen = {name: jobs(name, idle, groups)["machine"] for name in (*NEWER, "haproxy-leastconn", "haproxy-random")}

@@ -83,6 +83,7 @@ def test_the_command_finds_the_coefficients_and_writes_a_fleet_that_replays_the_
     assert Path("new/fitted.calibration.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_rows_without_times_are_load_and_the_rest_of_the_fleet_is_kept(folder):
     log = varied_log().copy()
     log.loc[1::2, ["first_token", "end"]] = np.nan

@@ -118,6 +118,7 @@ def test_a_repeated_command_reuses_compiled_code(tmp_path):
     assert any(path.parent.name == "kernels" for path in entries)
 
 
+@pytest.mark.slow
 def test_a_comparison_of_generated_jobs_does_not_import_pandas():
     command = [sys.executable, "-X", "importtime", "-m", "jaxsched", "compare", "--policy=earliest", "--streams=1"]
     ran = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -141,6 +141,7 @@ def test_every_job_ends_once_and_is_counted_by_its_cause(fleet, seed):
     assert (sums["energy"] <= WATTS["busy_watts"] * sums["machine_seconds"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fleet", [SHARED, js.Fleet.of(7)], ids=["shared cores", "the shortcut"])
 def test_an_overloaded_fleet_outgrows_its_buffers_and_loses_no_job(monkeypatch, fleet):
     workload = replace(BUSY, rate=100)
@@ -179,6 +180,7 @@ def test_the_warm_up_and_jobs_outside_the_window_run_but_do_not_count(fleet):
         assert part.histogram[stream].sum() == done.sum()
 
 
+@pytest.mark.slow
 def test_random_outages_start_as_they_go_on():
     flaky = js.Fleet([js.Group(8, mtbf=3000, mttr=1000)], detection_delay=1e6)
     totals = run("round-robin", flaky, js.Workload(jobs=1), RunConfig(streams=1000, recorded=1000))
@@ -186,6 +188,7 @@ def test_random_outages_start_as_they_go_on():
     assert (totals.outcomes.machine > 0).mean() == pytest.approx(0.25, abs=0.04)
 
 
+@pytest.mark.slow
 def test_float32_holds_for_a_day_long_job_that_shares_its_core_with_short_ones():
     arrival, short = np.linspace(0, 86_000, 20_001), 0.001
     trace = js.Trace.of(arrival, [86_400, *[short] * 20_000])
@@ -280,6 +283,7 @@ def test_a_bad_setting_gets_one_line_that_names_the_key(make, key):
     assert "\n" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_fleet_that_scales_to_zero_pays_for_nothing_and_holds_its_jobs_until_it_is_back():
     trace, scheduled = js.Trace.of([0, 5, 15, 29], np.ones(4)), js.Autoscale(schedule=[[0, 2], [10, 0], [20, 2]])
     totals = run("round-robin", js.Fleet([js.Group(2)], autoscale=scheduled), trace)
@@ -291,6 +295,7 @@ def test_a_fleet_that_scales_to_zero_pays_for_nothing_and_holds_its_jobs_until_i
     assert (totals.outcomes.response[:, 0].tolist(), totals.sums["machine_seconds"][0]) == ([1, 8], 30 + 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("busy", "machines"), [(0.5, 1), (0.668, 1), (0.672, 2)])
 def test_the_autoscaler_reads_whole_percents_of_the_request(busy, machines):
     """Half a slot is requested, so full machines read 200%. It acts above 1.1 x 121%, and 133.6% reads as 133%."""
@@ -299,6 +304,7 @@ def test_the_autoscaler_reads_whole_percents_of_the_request(busy, machines):
     assert totals.sums["machine_seconds"][0] == 10 + 9 * machines
 
 
+@pytest.mark.slow
 def test_envoy_panics_when_under_half_of_the_machines_are_healthy():
     def failed(policy, down):
         fleet = js.Fleet([js.Group(10)], outages=[js.Outage(start=0, count=down)])
@@ -308,6 +314,7 @@ def test_envoy_panics_when_under_half_of_the_machines_are_healthy():
     assert failed("envoy-least-request", 6) == pytest.approx(0.6, abs=0.06)
 
 
+@pytest.mark.slow
 def test_haproxys_random_queues_a_job_for_a_full_machine_though_another_is_idle():
     """One of two machines stays full. A job that draws it twice waits until the other has served a later job."""
     trace = js.Trace.of(np.arange(2000.0), [1e6] + [0.01] * 1999)
@@ -315,6 +322,7 @@ def test_haproxys_random_queues_a_job_for_a_full_machine_though_another_is_idle(
     assert (outcomes.wait[:, 0] > 0).mean() == pytest.approx(shares(2)[outcomes.machine[0, 0]] ** 2, abs=0.03)
 
 
+@pytest.mark.slow
 def test_envoys_limit_on_ejections_counts_the_machine_that_would_go():
     """Every fourth job is sent to a dead machine until that is ejected, which takes a limit of a quarter."""
     trace, dead = js.Trace.of(np.arange(40) / 2, np.full(40, 0.1)), [js.Outage(start=0.25, machine=1)]

@@ -37,11 +37,11 @@ def plain_policy(rule):
     return lambda seen: np.argmin(np.where(seen.usable, costs(seen)[rule - 1], np.inf))
 
 
-def agree(seed, features, on_grid=False, **traits):
+def agree(seed, features, on_grid=False, streams=2, **traits):
     """Run one case both ways, and return the plain loop's run."""
     (trace, fleet), rule = random_case(seed, features, on_grid), seed % len(RULES)
     policy = js.Policy(act, lambda *_: jnp.int32(0), np.int32(rule), tracks_jobs=True, **traits)
-    (totals,) = simulate([policy], trace, fleet, RunConfig(streams=2, seed=seed, recorded=2))
+    (totals,) = simulate([policy], trace, fleet, RunConfig(streams=streams, seed=seed, recorded=2))
     plain, case = Run(trace, fleet, plain_policy(rule), seed, 1, **traits), f"seed {seed}, {RULES[rule]}, {fleet!r}"
 
     machine, status, wait, execution = zip(*plain.fates, strict=True)
@@ -63,8 +63,9 @@ def fates(runs):
 
 
 @pytest.mark.optimised
-def test_all_features_together():
-    runs = [agree(seed, FEATURES, panic_threshold=(0.01, 0.5)[seed % 3 > 0]) for seed in range(40)]
+@pytest.mark.parametrize("streams", [2, pytest.param(16, marks=pytest.mark.slow)], ids=["one lane", "in lanes"])
+def test_all_features_together(streams):
+    runs = [agree(seed, FEATURES, streams=streams, panic_threshold=(0.01, 0.5)[seed % 3 > 0]) for seed in range(40)]
     assert min(fates(runs)[status] for status in STATUS) > 50 and sum(sum(run.retries) for run in runs) > 500
 
 

@@ -71,6 +71,7 @@ def alike_runs(rng, runs, seeds, streams, between_seeds):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "between_seeds"), [(4, 0.02), (8, 0.003)])
 def test_intervals_of_alike_runs_cover_seeds_and_streams_and_crown_no_winner(seeds, between_seeds):
     rng = np.random.default_rng(0)
@@ -120,6 +121,7 @@ def test_a_log_in_which_no_job_waits_has_no_growing_queue():
     assert (grows(1.0), grows(1.5)) == (False, True)
 
 
+@pytest.mark.slow
 def test_growing_queues_are_told_from_stable_ones():
     skewed = js.Workload(rate=29, mix={"io": 0.95, "compute": 0.05})
     with pytest.warns(js.InputWarning, match="without bound under suitable "):

@@ -92,13 +92,10 @@ def test_so_it_does_for_the_scorer_whose_weights_all_lanes_share(monkeypatch):
     assert_as_vmap(monkeypatch, lambda: [dataclasses.replace(scorer, act=partial(scorer.act))], fleet, [1, 16])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "fleet"),
-    [
-        (["peak-ewma"], SHARED),
-        pytest.param(RULES, LIMITED, marks=pytest.mark.slow),
-        pytest.param(["earliest-finish"], troubled(), marks=pytest.mark.slow),
-    ],
+    [(["peak-ewma"], SHARED), (RULES, LIMITED), (["earliest-finish"], troubled())],
     ids=["shared cores", "every policy", "every kind of event"],
 )
 def test_64_bit_mode_changes_nothing(names, fleet):

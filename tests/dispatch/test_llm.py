@@ -134,7 +134,7 @@ def total(runs, name):
     "router",
     [
         pytest.param("prefix-affinity", marks=pytest.mark.short),
-        pytest.param("least-prefill", marks=pytest.mark.slow),
+        pytest.param("least-prefill", marks=[pytest.mark.slow, pytest.mark.optimised]),
         pytest.param("least-kv", marks=pytest.mark.slow),
     ],
 )
@@ -146,6 +146,7 @@ def test_each_request_fares_as_in_the_plain_loop(router):
     assert total(runs, "cached_tokens") > 10_000
 
 
+@pytest.mark.slow
 def test_so_it_does_when_prefill_and_decoding_have_replicas_of_their_own():
     pools = ["prefill", "decode"], ["decode", "prefill", "decode"], ["prefill", "prefill", "decode", "decode"]
     runs = [assert_equal_to_the_plain_loop(seed, step=MORE_EXACT, roles=pools[seed % 3]) for seed in range(24)]
@@ -194,6 +195,7 @@ def test_so_it_does_on_mooncakes_conversations_with_their_blocks_shrunk(shared):
     assert ours.sums["cached_tokens"] == sum(request.cached for request in requests) > 10_000
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_stream_in_a_wide_block_fares_as_it_does_alone():
     tokens = {"input_tokens": 30, "output_tokens": 12, "prefixes": 9, "prefix_tokens": 20}
@@ -297,12 +299,14 @@ def test_a_request_that_arrives_during_a_step_misses_the_next_one_too():
     assert waits == [1.5, 0.5]
 
 
+@pytest.mark.slow
 def test_a_split_fleet_with_an_empty_pool_serves_nothing():
     for counts in (1, 0), (0, 1):
         groups = [replicas(count, role=role) for count, role in zip(counts, ("prefill", "decode"), strict=True)]
         assert run(js.Trace.of_tokens([0, 1], [5, 5], [5, 5]), groups).outcomes.status[:, 0].tolist() == [FAILED] * 2
 
 
+@pytest.mark.slow
 def test_a_router_cannot_tell_how_long_a_running_request_will_answer():
     def everything(seen):
         known = seen.backlog, seen.execution, seen.kv_used, seen.prefill_tokens, seen.running, seen.length

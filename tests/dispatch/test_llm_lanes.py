@@ -15,6 +15,7 @@ from jaxsched.runtime.kernels import call
 from tests.dispatch.test_llm import MORE_EXACT, replicas
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_the_kernel_agrees_with_vmap_request_by_request(monkeypatch):
     tokens = {"input_tokens": 30, "output_tokens": 14, "prefixes": 5, "prefix_tokens": 18}

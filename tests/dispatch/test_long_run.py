@@ -48,6 +48,7 @@ def test_a_fleet_that_cannot_keep_up_has_no_mean(rate, fleet):
     assert not row_of(js.Workload(rate=9.5), fleet)["queues_grow"]
 
 
+@pytest.mark.slow
 def test_an_overload_with_a_long_timeout_loses_the_excess():
     workload, fleet = js.Workload(rate=25), replace(js.Fleet.of(4), timeout=300)
     row = row_of(workload, fleet)
@@ -55,6 +56,7 @@ def test_an_overload_with_a_long_timeout_loses_the_excess():
     assert row_of(replace(workload, jobs=8000), fleet)["queues_grow"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{}, {"jobs": 300}])
 def test_size_names_no_fleet_that_cannot_keep_up(length):
     """Each of these SLOs holds on fewer machines for 300 jobs."""
@@ -141,6 +143,7 @@ def test_a_logs_backlog_grows_only_if_it_ends_in_an_overload(rates, grows):
     assert row_of(steady_log(rates), js.Fleet.of(10))["queues_grow"] == grows
 
 
+@pytest.mark.slow
 def test_size_passes_no_fleet_whose_backlog_is_growing_when_the_log_ends():
     assert machines_for("p99=1000", steady_log([4, 4, 4, 13]), streams=1) == 13
     assert machines_for("p99=1000", js.Trace.of(np.zeros(500), np.ones(500)), streams=1) == 1

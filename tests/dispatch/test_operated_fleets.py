@@ -101,6 +101,7 @@ def test_the_smallest_fleet_equals_a_scan_with_shared_cores_an_outage_and_retrie
     assert len(set(answers)) > 2
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_the_keys_of_a_fleet_file(cli, tmp_path):
     trace = daily()
     pd.DataFrame({"arrival": trace.arrival, "length": trace.length}).to_csv(log := tmp_path / "log.csv", index=False)
@@ -191,6 +192,7 @@ def test_defaults_that_do_not_suit_a_language_model_get_a_warning():
     assert "max_num_seqs" in text and js.Workload(input_tokens=100, output_tokens=10).deadline is None
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_before_the_replicas_fill_gets_a_warning():
     def told(trace):
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -210,6 +212,7 @@ def test_size_names_no_replica_that_passes_only_because_the_requests_end():
     assert js.size("ttft.p99=25", POLICY, workload, replicas(), streams=1).rows[0]["machines"] == 3
 
 
+@pytest.mark.slow
 def test_requests_too_large_to_serve_make_no_queue_grow():
     workload = js.Workload(rate=2, jobs=300, deadline=None, input_tokens=5000, output_tokens=2, tokens_cv=0)
     (row,) = js.compare(POLICY, workload, replicas(), streams=1).rows
@@ -228,6 +231,7 @@ def test_an_overloaded_shared_fleet_is_told_though_no_job_waits():
     assert (calm["queues_grow"], overloaded["queues_grow"]) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_timeout_on_waiting_does_not_hide_the_overload_of_shared_machines():
     fleet = js.Fleet([js.Group(2, discipline="shared")], timeout=5)
     with pytest.warns(js.InputWarning, match="the timeout on waiting does nothing"):
@@ -252,6 +256,7 @@ def test_the_page_gives_the_autoscalers_real_thresholds_and_the_causes_of_retrie
     assert facts(0.9)["Clients"] == "A job that fails is tried up to 2 more times."
 
 
+@pytest.mark.slow
 def test_streams_that_lose_every_job_leave_the_others_their_mean_response():
     fleet = js.Fleet([js.Group(1, mtbf=100, mttr=100)])
     result = js.compare(POLICY, js.Trace.of([0], [70]), fleet, streams=12)
@@ -261,6 +266,7 @@ def test_streams_that_lose_every_job_leave_the_others_their_mean_response():
     assert "fleet_over_time" not in result.tables
 
 
+@pytest.mark.slow
 def test_a_fleet_that_is_down_for_good_is_paid_for_draws_nothing_and_has_no_best_policy():
     fleet = replace(scaled(), outages=[js.Outage(start=0, count=12)])
     rows = js.compare([POLICY, FIXED[POLICY]], js.Trace.of([0, 1800], [1, 1]), fleet).rows
@@ -269,6 +275,7 @@ def test_a_fleet_that_is_down_for_good_is_paid_for_draws_nothing_and_has_no_best
         assert (row["machine_hours"], row["cost"]) == pytest.approx((1, 2))
 
 
+@pytest.mark.slow
 def test_size_names_no_target_at_which_full_machines_might_add_no_other():
     steady, fleet = js.Trace.of(np.arange(900) * 4, np.full(900, 19)), scaled(0.9)
     fleet = replace(fleet, autoscale=replace(fleet.autoscale, initial=12))

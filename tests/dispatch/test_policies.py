@@ -46,6 +46,7 @@ def test_neither_chunks_nor_padding_change_a_policys_numbers(name):
         np.testing.assert_array_equal(whole.histogram, cut.histogram)
 
 
+@pytest.mark.slow
 def test_other_policies_change_nothing_and_another_seed_does():
     alone = js.compare("random", SMALL, streams=9, chunk=2)["random"]
     together = js.compare(["two-choices", "random", "earliest"], SMALL, streams=9, chunk=2)["random"]
@@ -113,6 +114,7 @@ def test_peak_ewma_learns_to_avoid_a_slow_machine_from_finished_jobs_alone():
     np.testing.assert_allclose(shares("peak-ewma", burst, fleet), 0.25, atol=0.01)
 
 
+@pytest.mark.slow
 def test_noisy_estimates_hurt_only_policies_that_read_lengths():
     workload = js.Workload(rate=40, lengths="lognormal", jobs=3000)
     exact, noisy = (

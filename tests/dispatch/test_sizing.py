@@ -79,6 +79,7 @@ def test_the_answer_equals_a_scan_with_streams_chunks_chance_and_lost_jobs(group
     assert row["machines"] == scan(slos, "random", workload, like, streams=3)
 
 
+@pytest.mark.slow
 def test_spares_cover_every_way_to_lose_machines():
     trace, like = random_trace(0, 4), js.Fleet([js.Group(1, "io", 3.0), js.Group(2, "compute")])
 
@@ -141,6 +142,7 @@ def test_a_response_equal_to_the_target_meets_it_in_many_streams():
     assert (row["machines"], row["slo_value"]) == (1, 120)
 
 
+@pytest.mark.slow
 def test_compare_gives_the_same_figures_and_confirms_the_headroom():
     def longest_idle(observation):
         return observation.backlog.argmin()
@@ -181,6 +183,7 @@ def test_lost_jobs_are_shown_and_do_not_buy_a_quantile():
     assert headline.startswith("2 machines") and "50.0% of jobs are lost" in headline
 
 
+@pytest.mark.slow
 def test_the_headline_names_a_real_balancer_and_what_knowing_lengths_would_buy():
     result = js.size("p99=4", ["earliest", "round-robin"], js.Trace.of(np.arange(300), [4, 1, 1, 4, 1] * 60))
     knowing, real = (row["machines"] for row in result.rows)

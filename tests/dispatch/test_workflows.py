@@ -42,6 +42,7 @@ def test_shapes(shape, tasks, edges, path):
     assert (len(graphs.length), len(graphs.child), graphs.critical_path.tolist()) == (tasks, edges, [path])
 
 
+@pytest.mark.slow
 def test_size_fits_the_widest_task_and_sweep_scales_the_tasks():
     trace = js.trace_of_tasks(np.arange(200) * 10, [10] * 200, width=[6] + [2] * 198 + [40])
     assert js.size("p50=10", "easy", trace)["easy"]["machines"] == 40

@@ -105,9 +105,10 @@ def block(rng, depth):
     return run
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(0, marks=pytest.mark.short), *range(1, int(os.environ.get("PROGRAMS", 6)))]
-)
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, int(os.environ.get("PROGRAMS", 6)))]
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.short), 1, *MORE_SEEDS])
 def test_a_random_program_gives_what_xla_gives(seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     program, after = block(rng, 3), block(rng, 1)

@@ -40,6 +40,7 @@ def program():
         return analysed(traced.jaxpr), (False,) * len(traced.consts) + (True,) * 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for an x86 CPU")
 def test_a_cpu_with_avx2_alone(monkeypatch):
     monkeypatch.setenv("JAXSCHED_CPU", "haswell")

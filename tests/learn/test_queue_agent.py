@@ -6,6 +6,8 @@ import pytest
 import jaxsched as js
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.filterwarnings("ignore:queues grow")
 def test_it_learns_what_its_starting_rule_misses_and_its_run_folder_loads(tmp_path):
     """Here a job asks for the longer the shorter it is, so the order of `least-work` is the worst."""

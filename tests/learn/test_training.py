@@ -58,13 +58,14 @@ def mismatched(job):
     return job.execution / job.length
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(
     ("agent", "short"),
     [
         ("dqn", {"epochs": 1, "epoch_steps": 3000, "discount": 0}),
-        pytest.param("ppo", {"epochs": 1, "streams": 16}, marks=pytest.mark.slow),
-        pytest.param("scorer", {"epochs": 1, "episodes": 1, "episode_jobs": 256}, marks=pytest.mark.slow),
+        ("ppo", {"epochs": 1, "streams": 16}),
+        ("scorer", {"epochs": 1, "episodes": 1, "episode_jobs": 256}),
     ],
 )
 def test_an_agent_follows_a_reward_of_ones_own(tmp_path, agent, short):
@@ -148,6 +149,7 @@ def test_the_shipped_scorer_serves_any_size_and_time_scale():
     assert results[1] == results[2]
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_guard_holds_bad_weights_near_earliest_finish():
     shipped = scorer.shipped()

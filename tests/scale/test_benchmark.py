@@ -12,6 +12,7 @@ from eval.speed import machine as bench
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_device_agrees_with_itself_and_with_float64_and_a_wrong_one_is_caught(monkeypatch):
     cpu = jax.devices("cpu")[0]

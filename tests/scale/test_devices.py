@@ -117,6 +117,7 @@ def test_halving_gives_up_on_one_row_and_on_other_errors(message):
     assert tried == ([4] if message == "INTERNAL" else [4, 2, 1])
 
 
+@pytest.mark.slow
 def test_blocks_shrink_to_an_accelerator_s_memory(monkeypatch):
     widths = []
     run, advanced = blocks.Runner.run, driver._advanced
