@@ -34,7 +34,7 @@ from jaxsched.dispatch.workloads.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.report.ranking import rank
 from jaxsched.report.results import ComparisonData, Row
-from jaxsched.report.summary import Metrics, figures, mean_figures
+from jaxsched.report.summary import Metrics, figures, mean_metrics
 from jaxsched.report.tables import comparison_text
 from jaxsched.report.unset_deadline import shown_comparison
 from jaxsched.report.words import listed
@@ -158,7 +158,7 @@ def _row(name: str, seeds: Sequence[Policy], each: Sequence[Metrics], plan: Plan
     source, fleet, config, _ = plan
     row = identify(name, seeds) | {"machines": fleet.machines, "streams": config.streams, "jobs": plan.counted}
     row |= {"warm_up": config.warm_up, "skipped": getattr(source, "skipped", 0)}
-    row |= {"offered_load": offered_load(source, fleet), **mean_figures(each).values, "queues_grow": grows}
+    row |= {"offered_load": offered_load(source, fleet), **mean_metrics(each).values, "queues_grow": grows}
     if seeds[0].seed is not None:
         row["per_seed"] = [{"seed": policy.seed} | one.values for policy, one in zip(seeds, each, strict=True)]
     return row
@@ -282,12 +282,12 @@ def compare(
             grows = queues is Queues.GROWING
             each = [without_limit(one) if grows and is_long else one for one in found.seeds[name]]
             rows.append(_row(name, seeds, each, plan, grows))
-            samples[name] = mean_figures(each)
+            samples[name] = mean_metrics(each)
         spread = samples
         if resamples and isinstance(source, Trace):
             copies, each_apart = Resampled(source), replace(config, streams=resamples, sections=resamples, recorded=0)
             runs = _run(named, copies, fleet, each_apart, phase(1))
-            spread = {name: mean_figures([figures(next(runs), copies, fleet) for _ in named[name]]) for name in named}
+            spread = {name: mean_metrics([figures(next(runs), copies, fleet) for _ in named[name]]) for name in named}
     rank(rows, spread, resampled=bool(resamples))
     if ceiling := found.ceiling:
         for row in rows:

@@ -23,7 +23,7 @@ from jaxsched.dispatch.simulate import simulate
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.report.results import Row
-from jaxsched.report.summary import HOUR, KILOWATT_HOUR, mean_figures, time_quantile
+from jaxsched.report.summary import HOUR, KILOWATT_HOUR, mean_metrics, time_quantile
 
 MEASURES = ("response", "wait", "ttft", "tpot")
 CHECKING_STREAMS = 16  # at most, in a run that only confirms that a fleet keeps up, or measures its headroom
@@ -150,7 +150,7 @@ class Judge:
             raise _CannotPass
         run, is_long = partial(self._run, may_stop), is_open(source)
         plan, runs, (queues,) = run_to_settle(run, source, fleet, config, self.fewer_streams, is_long)
-        found = mean_figures([*map(plan.figures, runs)])
+        found = mean_metrics([*map(plan.figures, runs)])
         values = (without_limit(found) if queues is Queues.GROWING and is_long else found).values
         verdicts = {slo: [self._judged(slo, runs)] for slo in self._counted_slos}
         for slo in {*self.slos} - {*self._counted_slos}:

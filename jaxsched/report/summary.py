@@ -94,7 +94,7 @@ def figures(totals: Totals, source: Source, fleet: Fleet) -> Metrics:
     return Metrics(values, samples)
 
 
-def mean_figures(seeds: Sequence[Metrics]) -> Metrics:
+def mean_metrics(seeds: Sequence[Metrics]) -> Metrics:
     return Metrics(
         {name: float(np.mean([seed.values[name] for seed in seeds])) for name in seeds[0].values},
         {name: np.mean([seed.samples[name] for seed in seeds], axis=0) for name in seeds[0].samples},

@@ -110,7 +110,7 @@ INPUTS = {
     "montage.json": workflow,
     "tasks.csv": lambda: "task,size\n" + "".join(f"task{n},{10 + 7 * n % 23}\n" for n in range(20)),
     "junit.xml": junit,
-    ".test_durations": lambda: json.dumps({f"test_shop.py::test_{n}": n + 1 for n in range(10)}),
+    ".test_durations": lambda: json.dumps({f"test_shop.py::test_{n}": 1 + n % 2 * 2 for n in range(8)}),
     "tests.txt": lambda: "".join(f"test_shop.py::test_{n}\n" for n in range(12)),
     "cluster.json": cluster,
     "types.csv": lambda: "name,price,cpu,memory\nsmall,0.1,2,8Gi\nlarge,0.35,8,32Gi\n",

@@ -63,6 +63,11 @@ def test_links_lead_somewhere():
     assert [(page.name, *link) for page, *link in links if not leads_somewhere(page, *link)] == []
 
 
+def test_the_readme_leads_to_every_page():
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"docs/{page.name}" not in readme.read_text(encoding="utf-8")] == []
+
+
 def code_of(*folders):
     return {path: path.read_text(encoding="utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py")}
 
