@@ -63,7 +63,11 @@ def check(policy, tasks, fleet, **config):
     return totals
 
 
-@pytest.mark.parametrize("policy", ["fcfs", "easy", "shortest-first", "fair-share"])
+def slow(*policies):
+    return [pytest.param(policy, marks=pytest.mark.slow) for policy in policies]
+
+
+@pytest.mark.parametrize("policy", ["easy", *slow("fcfs", "shortest-first", "fair-share")])
 def test_wide_jobs_agree_with_the_plain_loop(policy):
     for seed in range(12):
         tasks = random_tasks(seed, 150, 1, 13, 2 + seed, users=True)
@@ -75,7 +79,9 @@ def test_wide_jobs_agree_with_the_plain_loop(policy):
         assert totals.sums["bounded_slowdown"] == pytest.approx(sum(slowdowns))
 
 
-@pytest.mark.parametrize("policy", ["critical-path", "least-work", "fair-share"])
+@pytest.mark.parametrize(
+    "policy", [pytest.param("least-work", marks=pytest.mark.optimised), *slow("critical-path", "fair-share")]
+)
 def test_wide_graphs_agree_with_the_plain_loop(policy):
     for seed in range(12):
         check(policy, random_tasks(seed, 40, 9, 8 + (seed % 4 == 0), 15 + 4 * seed), Fleet.of(8))
@@ -99,6 +105,7 @@ def test_a_fork_join_ends_as_under_the_heft_of_saga():
     np.testing.assert_allclose((wait + execution)[:9], ends, atol=1e-5)
 
 
+@pytest.mark.optimised
 def test_outages_and_retries_on_unlike_machines_agree_with_the_plain_loop():
     failures = 0
     for seed in range(12):
@@ -113,6 +120,7 @@ def test_outages_and_retries_on_unlike_machines_agree_with_the_plain_loop():
     assert failures
 
 
+@pytest.mark.slow
 def test_tables_grow_and_are_updated_in_place(monkeypatch):
     monkeypatch.setattr(blocks, "FIRST_CAPACITY", 16)
     with trying() as trial:
@@ -142,6 +150,7 @@ def test_fcfs_agrees_with_a_simpy_container():
     np.testing.assert_allclose(waits, [starts[number] - arrival[number] for number in range(500)], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_easy_agrees_with_another_loop_when_hundreds_of_jobs_run_and_wait():
     rng = np.random.default_rng(0)
     arrival, length = rng.integers(3, size=3000).cumsum() // 3, rng.integers(1, 200, 3000)
@@ -152,6 +161,7 @@ def test_easy_agrees_with_another_loop_when_hundreds_of_jobs_run_and_wait():
     assert waits.tolist() == (starts - arrival).tolist() and waits.max() > 500
 
 
+@pytest.mark.slow
 def test_ready_tasks_go_to_a_dispatch_policy():
     """The machine with the least backlog is where one queue in order of arrival would start a task."""
     for seed in range(8):
