@@ -65,6 +65,24 @@ def _guarded(flag: Callable[[Tree], Any], function: Callable[[Tree], Result]) ->
     return traced
 
 
+def _is_taken() -> Array:
+    return reduce(jnp.logical_and, (guard() for guard in _guards.get()), jnp.asarray(True))
+
+
+def traced_once(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`jax.jit`, for a function that may `repeat`. Programs that differ only in their policy share its trace."""
+
+    @jax.jit
+    def within(taken: Array, *arguments: Any) -> Result:
+        token = _guards.set((lambda: taken,))
+        try:
+            return function(*arguments)
+        finally:
+            _guards.reset(token)
+
+    return lambda *arguments: within(_is_taken(), *arguments)
+
+
 def branch(flag: Array, yes: Callable[[Tree], Result], no: Callable[[Tree], Result], tree: Tree) -> Result:
     """`lax.cond`, for branches that may `repeat`."""
     return lax.cond(flag, _guarded(lambda _: flag, yes), _guarded(lambda _: ~jnp.asarray(flag), no), tree)  # type: ignore[no-any-return]
@@ -83,7 +101,7 @@ def repeat(goes_on: Callable[[Tree], Any], body: Callable[[Tree], Tree], start: 
     Under `vmap` a stream also runs the branches that it does not take, where stale links may form a circle. So the
     loop ends at once there.
     """
-    taken = reduce(jnp.logical_and, (guard() for guard in _guards.get()), jnp.asarray(True))
+    taken = _is_taken()
     return lax.while_loop(lambda tree: taken & goes_on(tree), _guarded(goes_on, body), start)
 
 

@@ -21,7 +21,20 @@ from jaxsched.dispatch.engine.llm.cache import Cache, Place
 from jaxsched.dispatch.engine.llm.replica import NO_TIME, Batch, Replica, Request, Setup, Stacks, Tables, as_float
 from jaxsched.dispatch.engine.llm.run import Run
 from jaxsched.dispatch.engine.precision import NEVER, NOUGHT, Precise
-from jaxsched.dispatch.engine.tables import NO, NONE, ZERO, branch, count, get, put, row_if, select, table_of, when
+from jaxsched.dispatch.engine.tables import (
+    NO,
+    NONE,
+    ZERO,
+    branch,
+    count,
+    get,
+    put,
+    row_if,
+    select,
+    table_of,
+    traced_once,
+    when,
+)
 from jaxsched.dispatch.model.llm.server import Server
 from jaxsched.dispatch.model.operations import METRICS
 from jaxsched.dispatch.policies.policy import Observation
@@ -175,7 +188,9 @@ class Replicas:
         state = state._replace(batches=batches, queues=put(state.queues, visit.machine, queue))
         return state, _served(fleet, batch._replace(run=run), queue, server)
 
-    def serve(self, fleet: FleetArrays, state: State, visit: Visit) -> tuple[State, Served]:
+    @staticmethod
+    @traced_once
+    def serve(fleet: FleetArrays, state: State, visit: Visit) -> tuple[State, Served]:
         setup, replica = _setup(fleet, visit.machine), Replica(get(state.batches, visit.machine), state.tables)
         server = setup.server
         replica = when(replica.batch.run.steps > 0, lambda replica: replicas.end_run(replica, server), replica)
