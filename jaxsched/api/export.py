@@ -19,10 +19,14 @@ NEAR_TIES = 0.01  # the share of decisions in which other rounding may pick anot
 OUTPUTS = {"machine": "the choice, from 0; -1 if no machine is usable", "cost": "the choice has the lowest usable one"}
 
 
+def _standalone(policy: Policy, machines: int | None, tokens: bool) -> Standalone:
+    return Standalone(policy, machines or jax.export.symbolic_shape("machines")[0], tokens)
+
+
 def _model(policy: Policy, machines: int | None, tokens: bool) -> Any:
     from jaxsched.formats.onnx_graph import to_model
 
-    standalone = Standalone(policy, machines or jax.export.symbolic_shape("machines")[0], tokens)
+    standalone = _standalone(policy, machines, tokens)
     inputs = standalone.input_shapes()
     outputs: list[str] = []
 
@@ -36,24 +40,26 @@ def _model(policy: Policy, machines: int | None, tokens: bool) -> Any:
     return to_model(traced, [*inputs, "key"], outputs, kept)
 
 
-def _model_or_cause(policy: Policy, machines: int | None, tokens: bool) -> Any:
+def _model_or_cause(policy: Policy, machines: int | None, tokens: bool, advice: str = "") -> Any:
     from jaxsched.formats.onnx_graph import NoOnnxForm
 
     try:
         return _model(policy, machines, tokens)
     except Exception as error:
         if machines is None:
-            _model_or_cause(policy, CHECKED_SIZES[-1], tokens)  # raises any cause that a fixed size would not mend
+            # This raises any cause that a fixed size would not mend.
+            _model_or_cause(policy, CHECKED_SIZES[-1], tokens, " If it serves one size of fleet, pass --machines.")
             raise InputError(f"{policy.name} cannot be written for any number of machines; pass --machines") from error
         if not isinstance(error, NoOnnxForm):
             cause = str(error).partition("\n")[0]
-            raise InputError(f"{policy.name} cannot be compiled: {type(error).__name__}: {cause}") from error
+            advice = advice if "shapes" in cause else ""
+            raise InputError(f"{policy.name} cannot be compiled: {type(error).__name__}: {cause}{advice}") from error
         what = "draws random numbers" if str(error).startswith("random") else f"uses JAX's `{error}`"
         raise InputError(f"{policy.name} {what}, for which there is no ONNX form here") from error
 
 
 def _reads_tokens(policy: Policy, machines: int | None) -> bool:
-    """Whether it does, which is refused if the policy also serves without them: the two files would differ."""
+    """Whether the policy needs an LLM fleet's inputs. One that uses them only where they exist is refused."""
     if not any(one.name in TOKENS for one in _model_or_cause(policy, machines, True).graph.input):
         return False
     try:
@@ -63,24 +69,27 @@ def _reads_tokens(policy: Policy, machines: int | None) -> bool:
     raise InputError(f"{policy.name} reads tokens on an LLM fleet and not on others; pass --tokens or --no-tokens")
 
 
-def _check(model: Any, policy: Policy, machines: int, tokens: bool) -> None:
+def _check(model: Any, standalone: Standalone) -> None:
     """Refuse a file that, run by ONNX Runtime, does not decide as the policy does."""
     with needs_extra("onnx"):
         import onnxruntime
 
-    standalone = Standalone(policy, machines, tokens)
+    policy = standalone.policy
     observations, decide = standalone.random_inputs(CHECKED_DECISIONS), jax.jit(standalone.decide)
     memory = {name: np.zeros(x.shape, x.dtype) for name, x in standalone.input_shapes().items() if name not in FIELDS}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no base class of their own
+        raise InputError(f"ONNX Runtime cannot run {policy.name}, so no file was written: {error}") from error
     names, key, differing = [one.name for one in session.get_outputs()], jax.random.key(0), 0
     for row in range(CHECKED_DECISIONS):
         inputs = {name: values[row, ...] for name, values in observations.items()} | memory
         expected = jax.device_get(decide(inputs, key))
         found = session.run(names, {one.name: inputs[one.name] for one in session.get_inputs()})
-        pairs = zip(found, map(expected.get, names), strict=True)
-        same = (np.allclose(*pair, rtol=1e-3, atol=1e-4, equal_nan=True) for pair in pairs)
+        pairs = zip(found, (expected[name] for name in names), strict=True)
+        same = (np.shape(a) == np.shape(b) and np.allclose(a, b, 1e-3, 1e-4, equal_nan=True) for a, b in pairs)
         differing += found[0] != expected["machine"] or not all(same)
         memory = {name: expected[f"next_{name}"] for name in memory}
     if differing > NEAR_TIES * CHECKED_DECISIONS:
@@ -129,7 +138,7 @@ def export_onnx(
         tokens = _reads_tokens(chosen, machines) if tokens is None else tokens
         model = _model_or_cause(chosen, machines, tokens)
         for size in [machines] if machines else CHECKED_SIZES:
-            _check(model, chosen, size, tokens)
+            _check(model, _standalone(chosen, machines, tokens).sized(size))
     model.doc_string = _doc_string(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:

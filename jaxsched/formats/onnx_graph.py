@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
-from jax.lax import GatherScatterMode
+from jax.lax import GatherScatterMode, RoundingMethod
 
 from jaxsched.errors import needs_extra
 
@@ -29,7 +29,8 @@ PLAIN = {
     "copy": "Identity", "stop_gradient": "Identity",
 }  # fmt: skip
 LOGICAL = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
-REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_min": "ReduceMin", "reduce_max": "ReduceMax"}
+REDUCTIONS = {f"reduce_{kind}": f"Reduce{kind.title()}" for kind in ("sum", "prod", "min", "max")}
+MOST_UNROLLED = 256  # steps of a loop
 CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
@@ -54,6 +55,13 @@ def _einsum(left: int, right: int, numbers: Any) -> str:
         second[other] = first[one]
     kept = [first[axis] for axis in left_batch] + [x for x in first + second if (x in first) != (x in second)]
     return f"{''.join(first)},{''.join(second)}->{''.join(kept)}"
+
+
+def _writes_one_row(scatter: Any) -> bool:
+    whole, index, update = (atom.aval.shape for atom in scatter.invars)
+    numbers = scatter.params["dimension_numbers"]
+    on_first_axis = numbers.scatter_dims_to_operand_dims == numbers.inserted_window_dims == (0,)
+    return bool(on_first_axis and index == (1,) and update == whole[1:])
 
 
 class Graph:
@@ -87,6 +95,9 @@ class Graph:
             return self.add("Or", self.add("And", flag, new), self.add("And", self.add("Not", flag), old))
         return self.add("Where", flag, new, old)
 
+    def stacked(self, arrays: Sequence[str], axis: int) -> str:
+        return self.add("Concat", *(self.add("Unsqueeze", one, self.constant([axis])) for one in arrays), axis=axis)
+
     def iota(self, shape: Sequence[Any], axis: int, dtype: Any) -> str:
         size = self.add("Squeeze", self._size(shape[axis]))
         column = self.add("Range", self.constant(0), size, self.constant(1))
@@ -102,6 +113,12 @@ class Graph:
         starts = self.clamped(starts, self.add("Sub", limits, lengths))
         return self.add("Slice", array, starts, self.add("Add", starts, lengths), self.constant(axes))
 
+    def top(self, array: str, count: Any, axis: int, largest: bool) -> str:
+        """The indices of the `count` largest or smallest entries, in order. Of equal ones the first comes first."""
+        indices = self.add("TopK", array, self._size(count), axis=axis, largest=int(largest))
+        self.nodes[-1].output.insert(0, f"{indices}_values")
+        return indices
+
     def inline(self, function: Any, inputs: Sequence[str]) -> list[str]:
         jaxpr: Any = getattr(function, "jaxpr", function)
         constants = getattr(function, "consts", ())
@@ -114,7 +131,7 @@ class Graph:
 
         for equation in jaxpr.eqns:
             operands = [name(atom) for atom in equation.invars]
-            steps = self._arithmetic, self._reduction, self._layout, self._indexing, self._control
+            steps = self._arithmetic, self._reduction, self._order, self._layout, self._indexing, self._control
             results = next(filter(None, (step(equation, operands) for step in steps)), None)
             results = results or [self.add(LACKING + equation.primitive.name, *operands) for _ in equation.outvars]
             names |= dict(zip(equation.outvars, [results] if isinstance(results, str) else results, strict=True))
@@ -133,6 +150,11 @@ class Graph:
                 return self.add("Not", self.add("Equal", *inputs))
             case "rem":
                 return self.add("Mod", *inputs, fmod=1)
+            case "round" if equation.params["rounding_method"] == RoundingMethod.TO_NEAREST_EVEN:
+                return self.add("Round", *inputs)
+            case "round":
+                size = self.add("Floor", self.add("Add", self.add("Abs", *inputs), self.constant(0.5, dtype)))
+                return self.add("Mul", self.add("Sign", *inputs), size)
             case "square":
                 return self.add("Mul", *inputs, *inputs)
             case "integer_pow":
@@ -177,6 +199,23 @@ class Graph:
                 return self.add("Einsum", *inputs, equation=_einsum(left, right, given["dimension_numbers"]))
         return None
 
+    def _order(self, equation: Any, inputs: list[str]) -> str | list[str] | None:
+        given, shape = equation.params, equation.invars and equation.invars[0].aval.shape
+        match equation.primitive.name:
+            case "sort" if given["num_keys"] == 1:
+                axis = given["dimension"]
+                order = self.top(inputs[0], shape[axis], axis, largest=False)
+                return [self.add("GatherElements", one, order, axis=axis) for one in inputs]
+            case "top_k":
+                axis = given.get("axis", -1)
+                order = self.top(inputs[0], given["k"], axis, largest=True)
+                return [self.add("GatherElements", inputs[0], order, axis=axis), self.cast(order, np.int32)]
+            case "rev":
+                axes = given["dimensions"]
+                last, before_first, step = (self.constant([each] * len(axes)) for each in (-1, -(2**62), -1))
+                return self.add("Slice", *inputs, last, before_first, self.constant(axes), step)
+        return None
+
     def _layout(self, equation: Any, inputs: list[str]) -> str | list[str] | None:
         given, result = equation.params, equation.outvars and equation.outvars[0].aval
         match equation.primitive.name:
@@ -198,8 +237,7 @@ class Graph:
             case "concatenate":
                 return self.add("Concat", *inputs, axis=given["dimension"])
             case "stack":
-                axis = self.constant([given["axis"]])
-                return self.add("Concat", *(self.add("Unsqueeze", one, axis) for one in inputs), axis=given["axis"])
+                return self.stacked(inputs, given["axis"])
             case "slice":
                 ends, axes = map(self.shape, (given["start_indices"], given["limit_indices"])), range(result.ndim)
                 strides = given["strides"] or [1] * result.ndim
@@ -213,7 +251,7 @@ class Graph:
         return None
 
     def _indexing(self, equation: Any, inputs: list[str]) -> str | None:
-        """Reading by indices that are known only at run time, and writing one entry of a vector."""
+        """Reading by indices that are known only at run time, and writing one entry or one row."""
         kind, given = equation.primitive.name, equation.params
         whole = equation.invars and equation.invars[0].aval
         if kind == "dynamic_slice":
@@ -230,7 +268,7 @@ class Graph:
             if axes == numbers.collapsed_slice_dims == (0,) and others_whole and rows_first:
                 last = self.add("Sub", self._size(whole.shape[0]), self.constant(1))
                 return self.add("GatherND", inputs[0], self.clamped(inputs[1], last))
-        if kind in ("scatter", "scatter-add") and whole.ndim == 1 and not equation.invars[2].aval.shape:
+        if kind in ("scatter", "scatter-add") and _writes_one_row(equation):
             chosen = self.add("Equal", self.iota(whole.shape, 0, equation.invars[1].aval.dtype), inputs[1])
             new = inputs[2] if kind == "scatter" else self.add("Add", inputs[0], inputs[2])
             return self.where(chosen, new, inputs[0], whole.dtype)
@@ -242,6 +280,8 @@ class Graph:
             return inputs
         if kind in CALLS:
             return self.inline(given.get("jaxpr", given.get("call_jaxpr")), inputs)
+        if kind == "scan":
+            return self._unrolled(equation, inputs)
         if kind != "cond":
             return None
         results, *others = (self.inline(branch, inputs[1:]) for branch in given["branches"])
@@ -251,6 +291,28 @@ class Graph:
             results = [self.where(taken, *each) for each in zip(other, results, dtypes, strict=True)]
         return results
 
+    def _unrolled(self, equation: Any, inputs: list[str]) -> list[str] | None:
+        """A loop with a fixed, small number of steps."""
+        length, body = equation.params["length"], equation.params["jaxpr"]
+        if not isinstance(length, int) or not 0 < length <= MOST_UNROLLED:
+            return None
+        # The loop's inputs are constants, the carry and sequences; its outputs are the carry and sequences.
+        sequences = sum(
+            outer.aval.ndim > inner.ndim for outer, inner in zip(equation.invars, body.in_avals, strict=True)
+        )
+        carried = sum(
+            outer.aval.ndim == inner.ndim for outer, inner in zip(equation.outvars, body.out_avals, strict=True)
+        )
+        first_sequence = len(inputs) - sequences
+        constants, carry = inputs[: first_sequence - carried], inputs[first_sequence - carried : first_sequence]
+        rows = {}
+        for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            items = [self.add("Gather", sequence, self.constant(step)) for sequence in inputs[first_sequence:]]
+            results = self.inline(body, [*constants, *carry, *items])
+            carry, rows[step] = results[:carried], results[carried:]
+        columns = zip(*(rows[step] for step in range(length)), strict=True)
+        return carry + [self.stacked(column, 0) for column in columns]
+
 
 def to_model(function: ClosedJaxpr, inputs: list[str], outputs: list[str], kept: Sequence[str]) -> onnx.ModelProto:
     """The file has the `kept` inputs, and those that an output depends on. Only the first's length may be symbolic."""
@@ -259,7 +321,7 @@ def to_model(function: ClosedJaxpr, inputs: list[str], outputs: list[str], kept:
         graph.nodes.append(helper.make_node("Identity", [result], [name]))
     needed, nodes = {*outputs, *kept}, []
     for node in reversed(graph.nodes):
-        if node.output[0] in needed:
+        if node.output[-1] in needed:
             needed.update(node.input)
             nodes.append(node)
     nodes.reverse()

@@ -1,7 +1,7 @@
 """One decision of a policy as a function of plain named arrays, which is the form that an exported file has."""
 
-from math import prod
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxsched.dispatch.engine.precision import NEVER
 from jaxsched.dispatch.policies.policy import Observation, Policy
 from jaxsched.learn.networks import Chooser
+from jaxsched.learn.standalone_memory import SAMPLE_SIZES, first_memory, machine_axes, packed, unpacked
 
 Arrays = dict[str, Any]
 
@@ -53,52 +54,34 @@ TOKENS = {
 FIELDS = ALWAYS | IF_READ | TOKENS
 
 
-def _memory_name(leaf: Any, machines: Any) -> str:
-    """However a policy names its memory, a file has a vector of its numbers and a table of its per-machine rows."""
-    kind = "" if jnp.issubdtype(leaf.dtype, jnp.floating) else "integer_"
-    return f"{kind}machine_memory" if leaf.shape == (machines,) else f"{kind}memory"
-
-
-def _packed(leaves: list[Array], machines: Any) -> Arrays:
-    groups: dict[str, list[Array]] = {"memory": [], "machine_memory": []} if leaves else {}
-    for leaf in leaves:
-        groups.setdefault(_memory_name(leaf, machines), []).append(leaf)
-
-    def joined(name: str) -> Array:
-        row, dtype = (machines,) if "machine" in name else (), jnp.int32 if "integer" in name else jnp.float32
-        parts = [leaf[None] if row else leaf.ravel() for leaf in groups[name]]
-        return jnp.concatenate([part.astype(dtype) for part in parts]) if parts else jnp.zeros((0, *row), dtype)
-
-    return {name: joined(name) for name in groups}
-
-
-def _unpacked(arrays: Arrays, like: list[Array], machines: Any) -> list[Array]:
-    leaves, used = [], dict.fromkeys(arrays, 0)
-    for leaf in like:
-        name = _memory_name(leaf, machines)
-        first, used[name] = used[name], used[name] + (1 if "machine" in name else prod(leaf.shape))
-        leaves.append(jax.lax.slice_in_dim(arrays[name], first, used[name]).reshape(leaf.shape).astype(leaf.dtype))
-    return leaves
-
-
 class Standalone:
     """A policy for `machines`, which may be symbolic. With `tokens` it is shown what a router of an LLM fleet is."""
 
     def __init__(self, policy: Policy, machines: Any, tokens: bool) -> None:
         self.policy, self.machines = policy, machines
         self.fields = FIELDS if tokens else ALWAYS | IF_READ
-        first = policy.init(policy.params, machines if isinstance(machines, int) else 3)
+        first = policy.init(policy.params, machines if isinstance(machines, int) else SAMPLE_SIZES[0])
         self.starts_at_zero = not any(np.any(leaf) for leaf in jax.tree.leaves(first))
+        self.axes = machine_axes(jax.tree.leaves(self._traced(self._first_memory)), machines)
+
+    def sized(self, machines: int) -> Self:
+        """For one size of fleet, with the memory laid out as it is here."""
+        other = copy(self)
+        other.machines = machines
+        return other
+
+    def _traced(self, function: Any) -> Any:
+        """The shapes of what `function()` gives. An argument must bring a symbolic size into scope."""
+        return jax.eval_shape(lambda _: function(), jax.ShapeDtypeStruct((self.machines,), np.float32))
 
     def _first_memory(self) -> tuple[Any, Any]:
-        """Callers start with zeros. A policy that starts otherwise gets one more number, which says if it has begun."""
-        memory = jax.tree.map(jnp.asarray, self.policy.init(self.policy.params, self.machines))
-        return memory, None if self.starts_at_zero else jnp.float32(1)
+        """A file's memory starts as zeros. If the policy's does not, a flag is added that is 0 on the first call."""
+        return first_memory(self.policy, self.machines), None if self.starts_at_zero else jnp.float32(1)
 
     def input_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        row = jax.ShapeDtypeStruct((self.machines,), np.float32)
-        memory = jax.eval_shape(lambda _: _packed(jax.tree.leaves(self._first_memory()), self.machines), row)
-        shapes = {name: (row.shape if field.per_machine else (), field.dtype) for name, field in self.fields.items()}
+        memory = self._traced(lambda: packed(jax.tree.leaves(self._first_memory()), self.axes, self.machines))
+        row = (self.machines,)
+        shapes = {name: (row if field.per_machine else (), field.dtype) for name, field in self.fields.items()}
         return {name: jax.ShapeDtypeStruct(*shape) for name, shape in shapes.items()} | memory  # type: ignore[no-any-return]
 
     def _observation(self, inputs: Arrays) -> Observation:
@@ -114,7 +97,7 @@ class Standalone:
     def decide(self, inputs: Arrays, key: Array) -> Arrays:
         policy, seen, first = self.policy, self._observation(inputs), self._first_memory()
         like, layout = jax.tree.flatten(first)
-        memory, begun = jax.tree.unflatten(layout, _unpacked(inputs, like, self.machines))
+        memory, begun = jax.tree.unflatten(layout, unpacked(inputs, like, self.axes))
         if begun is not None:
             memory = jax.tree.map(lambda later, start: jnp.where(begun > 0, later, start), memory, first[0])
         params, outputs = jax.tree.map(jnp.asarray, policy.params), {}
@@ -124,12 +107,12 @@ class Standalone:
             memory, machine = policy.act(params, memory, seen, key)
         allowed = (seen.usable & (seen.tiebreak == machine)).any()
         otherwise = jnp.where(seen.usable.any(), seen.lowest(seen.wait), -1)
-        packed = _packed([jnp.asarray(leaf) for leaf in jax.tree.leaves((memory, first[1]))], self.machines)
+        later = packed([jnp.asarray(leaf) for leaf in jax.tree.leaves((memory, first[1]))], self.axes, self.machines)
         chosen = {"machine": jnp.where(allowed, machine, otherwise).astype(jnp.int32)}
-        return chosen | outputs | {f"next_{name}": array for name, array in packed.items()}
+        return chosen | outputs | {f"next_{name}": array for name, array in later.items()}
 
     def random_inputs(self, count: int) -> Arrays:
-        """`count` observations on a first axis, in which some machines are idle and some unusable."""
+        """`count` observations on a first axis, with idle and unusable machines, and jobs with no deadline."""
         random = np.random.default_rng(0)
         inputs: Arrays = {}
         for name, field in self.fields.items():
@@ -137,4 +120,5 @@ class Standalone:
             values = draws > 0.25 if field.dtype is np.bool_ else draws * (field.largest + (field.dtype is np.int32))
             inputs[name] = values.astype(field.dtype)
         inputs["backlog"] -= np.float32(0.15)
+        inputs["deadline"][9::10] = np.inf
         return inputs

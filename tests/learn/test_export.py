@@ -94,6 +94,21 @@ def test_a_policy_with_whole_numbers_in_a_memory_that_does_not_start_at_zero(tmp
     assert replay(tmp_path / "policy.onnx", seen).tolist() == [1, 2, 3, 0, 1, 2, 3, 0, 0, 0]
 
 
+def test_a_memory_of_tables_and_a_rule_that_sorts_and_loops_serve_any_fleet(tmp_path):
+    def act(params, memory, seen, key):
+        waits, weights = memory  # the last three of each machine; and three numbers, as a checked fleet has machines
+        waits = jnp.roll(waits, 1, axis=0).at[0].set(seen.wait)
+        cost, _ = jax.lax.scan(lambda total, row: (total / 2 + row[0] * row[1], None), seen.execution, (waits, weights))
+        return (waits, weights), jnp.round(cost, 1).argsort()[1]
+
+    policy = js.Policy(act, lambda _, machines: (np.zeros((3, machines)), np.ones(3)))
+    js.export_onnx(policy, tmp_path / "policy.onnx")
+    seen = loaded_states(20, 6) | {"usable": np.ones((20, 6), bool)}
+    waits = np.concatenate([np.zeros((2, 6)), seen["backlog"]])
+    cost = seen["execution"] / 8 + waits[2:] / 4 + waits[1:-1] / 2 + waits[:-2]
+    np.testing.assert_array_equal(replay(tmp_path / "policy.onnx", seen), cost.round(1).argsort(kind="stable")[:, 1])
+
+
 def test_a_network_with_attention_and_a_rule_that_reads_tokens(tmp_path):
     network = nn.Sequential([nn.Dense(4), nn.LayerNorm(), nn.MultiHeadAttention(2), nn.elu, nn.Dense(1), nn.softplus])
     weights = network.init(jax.random.key(0), np.ones((3, 2)))
@@ -118,12 +133,13 @@ def test_what_cannot_be_exported_is_refused_with_the_cause(cli, tmp_path):
     path = tmp_path / "policy.onnx"
     for policy, message in [
         ("random", "draws random numbers"),
-        (lambda seen: seen.wait.argsort()[1], "uses JAX's `sort`"),
+        (lambda seen: jax.lax.cummax(seen.wait).argmax(), "uses JAX's `cummax`"),
+        (lambda seen: seen.lowest(seen.wait * np.arange(8)), "one size of fleet, pass --machines"),
         (lambda seen: jnp.stack([seen.wait[i] for i in range(len(seen.wait))]).argmin(), "pass --machines"),
         (js.load_run(DATA / "run-format-1-balancer").policies[0], "--tokens or --no-tokens"),
     ]:
         with pytest.raises(js.InputError, match=message):
             js.export_onnx(policy, path)
     assert "--index" in cli("export", "scorer", "--index", 1, "--onnx", path).refusal
-    assert cli("export", "round-robin", "--machines", 4, "--onnx", path).code == 0
+    assert cli("export", "round-robin", "--onnx", path).code == 0
     assert "--overwrite" in cli("export", "round-robin", "--onnx", path).refusal

@@ -58,7 +58,7 @@ class Observation(NamedTuple):
 
     def lowest(self, cost: Array) -> Array:
         """The usable machine with the lowest `cost`, with ties broken as the run asks."""
-        worst = jnp.iinfo(cost.dtype).max if jnp.issubdtype(cost.dtype, jnp.integer) else jnp.inf
+        worst = cost.dtype.type(jnp.iinfo(cost.dtype).max) if jnp.issubdtype(cost.dtype, jnp.integer) else jnp.inf
         cost = jnp.where(self.usable, cost, worst)
         cost = jax.lax.optimization_barrier(cost)  # computed twice, it could round two ways and equal no minimum
         return jnp.where(self.usable & (cost == cost.min()), self.tiebreak, NO_RANK).min() & (2**INDEX_BITS - 1)
