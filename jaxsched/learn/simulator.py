@@ -4,6 +4,10 @@ On a FIFO fleet a decision places a job and earns that job's reward. On any othe
 decision also changes the fates of earlier jobs, such as those that share its machine. There the fleet is run ahead
 after each decision as if no more jobs came, and the decision earns the change in the sum of all the jobs' rewards.
 An episode's rewards then add up to those of its jobs, and none waits for a later step or is discounted for that wait.
+
+Running ahead takes an event for each job in the fleet. So that a step takes about the same time under overload, a fleet
+that holds very many is run ahead only at every second, fourth or eighth decision, and so on. That decision earns the
+change since the last run, and those between earn nothing.
 """
 
 from collections.abc import Callable
@@ -19,7 +23,7 @@ from jaxtyping import Array
 from jaxsched.dispatch.engine.arrays import FleetArrays
 from jaxsched.dispatch.engine.loop import Stream, run
 from jaxsched.dispatch.engine.outcome import Ended
-from jaxsched.dispatch.engine.tables import when
+from jaxsched.dispatch.engine.tables import branch, when
 from jaxsched.dispatch.model.checks import MAX_HELD_JOBS
 from jaxsched.dispatch.policies.policy import Act, Observation
 from jaxsched.dispatch.workloads.jobs import Job
@@ -29,6 +33,7 @@ from jaxsched.learn.rewards import Reward, placed_job
 JobAt = Callable[[Array], Job]  # the job with this number in its stream, with an infinite gap past the last
 
 GROWTH = 4  # the factor by which a job buffer that was too small is enlarged
+FEW_WAITING = 128  # jobs beyond the fleet's slots, up to which it is run ahead at every decision
 
 
 class Sums(NamedTuple):
@@ -58,7 +63,7 @@ class Sums(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """A stream that waits for its next decision, or has none left."""
+    """A stream that is paused at its next decision, or has ended."""
 
     state: Any  # the engine's
     prepaid: Any  # what earlier steps were paid beyond the rewards of the jobs that had ended
@@ -132,8 +137,14 @@ class Simulator(struct.PyTreeNode):
     def is_over(self, episode: Episode) -> Array:
         return self.engine.is_over(episode.state)  # type: ignore[no-any-return]
 
+    def _is_due(self, state: Any) -> Array:
+        """Whether to run ahead after the decision that is asked for."""
+        number = state.stream.asked_job + 1
+        power_of_two = number & -number  # the highest that divides it
+        return state.rows.used // (FEW_WAITING + self.fleet.slots.sum()) < power_of_two  # type: ignore[no-any-return]
+
     def _ahead(self, state: Any) -> Sums:
-        """The jobs that are in the fleet, if no more arrive. One that needs a decision goes where it finishes first."""
+        """How the jobs in the fleet would end if no more arrived, with any retries going by earliest-finish."""
         no_job = state.stream.job._replace(gap=np.float32(np.inf))
         closed = state._replace(stream=state.stream.offered(no_job))
         return self._run(closed, Sums(), lambda _: no_job, _earliest_finish)[1]
@@ -145,8 +156,11 @@ class Simulator(struct.PyTreeNode):
             return self.engine.place(self.fleet, before[0], machine.astype(jnp.int32), before[1], self._count)  # type: ignore[no-any-return]
 
         state, sums = when(episode.state.stream.asks, place, (episode.state, episode.unreported))
-        ahead = self._ahead(state) if self.looks_ahead and self.reward else Sums()
-        expected = sums.reward + ahead.reward
+        ahead, expected = Sums(), sums.reward
+        if self.looks_ahead and self.reward:
+            is_due = self._is_due(episode.state)
+            ahead = branch(is_due, self._ahead, lambda _: Sums(), state)
+            expected = jnp.where(is_due, sums.reward + ahead.reward, episode.prepaid)
         state, sums = self._run(state, sums._replace(overflows=sums.overflows + ahead.overflows), job_at)
         owed = jnp.where(self.engine.is_over(state), sums.reward, expected)
         after = Episode(state, owed - sums.reward, jax.tree.map(jnp.zeros_like, sums))

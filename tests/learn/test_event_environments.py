@@ -79,6 +79,19 @@ def test_a_step_earns_what_its_job_adds_to_the_rewards_of_all():
 
 
 @pytest.mark.slow
+def test_an_overloaded_fleet_is_run_ahead_less_often_and_pays_the_same_return():
+    fleet, trace = (
+        js.Fleet([js.Group(3, discipline="shared")]),
+        js.Trace.of(np.arange(600) / 100, [1] * 600, deadline=3),
+    )
+    env = js.PureDispatchEnv(trace, fleet, reward=priced)
+    earned = play(env, 0, 0, lambda _, number: number % 3, trace.jobs + 1)[2]
+    turns = iter(range(trace.jobs))
+    assert earned.sum() == pytest.approx(plain_return(Run(trace, fleet, lambda seen: next(turns) % 3)), rel=1e-4)
+    assert np.count_nonzero(earned[:128]) == 128 and np.count_nonzero(earned[300:500]) == 50
+
+
+@pytest.mark.slow
 def test_a_router_is_shown_no_outputs_length_and_is_paid_for_first_tokens():
     def episode(last_output):
         trace = js.Trace.of_tokens([0, 0.02, 0.04], [1000, 500, 200], [30, 20, last_output])
