@@ -116,7 +116,10 @@ def load_policies(policy: PolicyLike) -> list[Policy]:
         return [policy]
     if run := load_trained(policy):
         if not run.policies:
-            raise InputError("every seed's loss turned NaN, so there is no policy; train with a lower learning_rate")
+            raise InputError(
+                "every seed's loss turned NaN, so there is no policy; train with a lower learning_rate, and see that "
+                "a reward of your own is finite for every job, lost ones too"
+            )
         return run.policies
     if callable(policy):
         return [_from_function(policy)]

@@ -1,8 +1,9 @@
 """Training a dispatch agent from Python, and its learning curves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from jaxsched.learn.custom import DispatchLearner
 from jaxsched.learn.driver import Progress
 from jaxsched.learn.episodes import Setting
 from jaxsched.learn.registry import configure
-from jaxsched.learn.rewards import Reward
-from jaxsched.learn.training import KIND, Row, Training, TrainingConfig, cohorts_of, fit, run_record
+from jaxsched.learn.rewards import Reward, check_reward
+from jaxsched.learn.training import KIND, Row, Training, TrainingConfig, check_same_code, cohorts_of, fit, run_record
 from jaxsched.runtime import devices, hosts
 from jaxsched.runtime.files import refuse_inputs
 from jaxsched.runtime.runs import run_folder
@@ -44,6 +45,8 @@ def configure_run(
             raise InputError(f"`reward` takes a function; a built-in one is the hyperparameter reward={own}")
         if "reward" in {**hyperparameters, **grid}:
             raise InputError("a reward of your own replaces the hyperparameter `reward`; pass only one of them")
+        for kind in {(one.fleet.is_llm, one.source.has_deadline, one.fleet.has_watts) for one in settings}:
+            check_reward(own, *kind)
     if network is not None and (unused := {"hidden", "layers", "from_shipped"} & {*hyperparameters, *grid}):
         raise InputError(f"the hyperparameter {min(unused)} is about the built-in network, which yours replaces")
     chosen, points = asdict(configure(agent, preset, hyperparameters)), {name: list(x) for name, x in grid.items()}
@@ -57,8 +60,14 @@ def _held_out_setting(setting: Setting, jobs: Workload | Trace | None) -> Settin
     return setting._replace(source=jobs)
 
 
-def _with_whole_fleets(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored fleet lacks the keys that were added after it was written, and those have their defaults."""
+def _comparable(out: str | Path, record: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's `stored` settings, in a form that equals `record` if the run can go on with that.
+
+    A stored fleet lacks the keys that were added after it was written, and a fingerprint may differ by rounding.
+    """
+    if "fingerprint" in record and stored.get("own_code") == record["own_code"]:
+        check_same_code(out, stored, record["fingerprint"])
+        stored["fingerprint"] = record["fingerprint"]
     for setting in stored.get("settings", [stored]):
         with suppress(KeyError, TypeError, InputError):  # then it differs from the new one, and is refused as that
             setting["fleet"] = Fleet.from_settings(setting["fleet"]).settings()
@@ -81,17 +90,20 @@ def trained(
 ) -> Iterator[Training]:
     """Train, and keep the run folder locked while the caller adds to it. A mistake is refused before it is opened."""
     policy = load_policies(director)[0]
-    record = run_record(config, settings, policy)
     watched = out is not None or callback or held_out is not None or isinstance(config.agent, DispatchLearner)
     scored = _held_out_setting(settings[0], held_out) if watched else None
     cohorts = [cohorts_of(config, part, settings, policy, scored) for part in config.parts()]
     writer = None
+    folder: AbstractContextManager[Any] = nullcontext()
     if out is not None:
         from jaxsched.report.output import save_curves
         from jaxsched.report.training_log import LOG, LogWriter
 
         refuse_inputs(Path(out) / name for name in ("curves.csv", "curves.png", LOG))
         writer = LogWriter(Path(out), tensorboard) if hosts.leads() else None
+        record = run_record(config, settings, policy)
+        comparable = partial(_comparable, out, record)
+        folder = run_folder(out, KIND, record, resume=resume, overwrite=overwrite, with_defaults=comparable)
     elif tensorboard:
         raise InputError("TensorBoard's files go into the run folder, so `tensorboard` needs `out`")
 
@@ -102,8 +114,7 @@ def trained(
             for row in new:
                 callback(row)
 
-    mode: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "with_defaults": _with_whole_fleets}
-    with nullcontext() if out is None else run_folder(out, KIND, record, **mode):
+    with folder:
         if writer and not resume:
             writer.remove_earlier()
         training = fit(config, cohorts, settings[0].fleet.is_llm, out, progress, on_epoch if watched else None)

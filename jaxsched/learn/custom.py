@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, dataclass_transform
 
 import jax
@@ -18,6 +18,7 @@ from jaxsched.learn.agent import Agent, Member
 from jaxsched.learn.environments.dispatch import PureDispatchEnv
 from jaxsched.learn.episodes import Setting, only_setting
 from jaxsched.learn.features import encode, encoded_size
+from jaxsched.learn.fingerprint import fingerprint
 from jaxsched.learn.learner import Cohort, Metrics, static
 from jaxsched.learn.networks import Chooser, vector_policy
 from jaxsched.learn.trainer import Trainer
@@ -38,6 +39,9 @@ class DispatchLearner:
     reward: str = "both"
 
     def __init_subclass__(cls) -> None:
+        # A plain `epochs = 10` must set the default too: a dataclass would ignore it, for want of an annotation.
+        plain = {field.name: field.type for field in fields(cls) if field.name in vars(cls)}
+        cls.__annotations__ = plain | cls.__annotations__
         dataclass(frozen=True)(cls)
 
     def init(self, env: PureDispatchEnv, key: Array) -> Any:
@@ -117,6 +121,11 @@ def _weight_shapes(learner: DispatchLearner, machines: int) -> Any:
     env = PureDispatchEnv(fleet=Fleet.of(machines), inputs=learner.inputs)
     trainer = CustomTrainer(learner, env)
     return jax.eval_shape(lambda: trainer.weights(trainer.init(jnp.uint32(0))))
+
+
+def learner_fingerprint(learner: DispatchLearner, machines: int) -> list[float]:
+    weights = _weight_shapes(learner, machines)["network"]
+    return fingerprint(learner.scores, weights, (encoded_size(learner.inputs, machines),))
 
 
 def _decide(learner: DispatchLearner, params: Any, memory: None, seen: Observation) -> tuple[None, Array, Array]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxsched.dispatch.policies.policy import Observation, Policy
 from jaxsched.errors import InputError
+from jaxsched.learn.fingerprint import fingerprint
 
 # With its default precision, TF32, a GPU would make other choices than a CPU.
 matmul = partial(jnp.matmul, precision="highest")
@@ -69,6 +70,11 @@ def check_network(network: nn.Module, machines: int, features: int, needs_value:
         wanted = f"a score for each machine, of shape [{machines}]"
         wanted = f"a pair: {wanted}, and the state's value, of shape []" if needs_value else wanted
         raise InputError(f"from {given}, {name} must return {wanted}; it gave {shapes}")
+
+
+def network_fingerprint(network: nn.Module, machines: int, features: int) -> list[float]:
+    weights = _shapes(network, machines, features)[1]["params"]
+    return fingerprint(lambda weights, table: rate(network, weights, table)[0], weights, (machines, features))
 
 
 def fixed_size(network: nn.Module, machines: int, features: int) -> int | None:

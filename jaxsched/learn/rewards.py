@@ -108,15 +108,22 @@ def _cause(error: Exception, reward: Reward, llm: bool) -> str:
     return "the reward reads tokens, ttft or tpot, which only an LLM fleet's jobs have"
 
 
-def check_reward(reward: str | Reward, llm: bool = False) -> list[float]:
-    """Refuse an unknown name, or a function that JAX cannot run. Returns the rewards of a few fixed jobs."""
+def check_reward(reward: str | Reward, llm: bool, has_deadline: bool = True, has_watts: bool = True) -> list[float]:
+    """Refuse a reward that cannot serve such jobs and such a fleet. Returns the rewards of a few fixed jobs."""
     if not callable(reward) and reward not in REWARDS:
         raise InputError(f"reward must be one of {', '.join(REWARDS)}, or a function, not {reward!r}")
     function = reward if callable(reward) else REWARDS[reward]
+    rewards, jobs = jax.jit(jax.vmap(lambda job: jnp.asarray(function(job), jnp.float32))), _sample_jobs(llm)
     try:
-        values = jax.jit(jax.vmap(lambda job: jnp.asarray(function(job), jnp.float32)))(_sample_jobs(llm))
+        values = np.asarray(rewards(jobs))
     except Exception as error:
         raise InputError(_cause(error, function, llm)) from error
     if values.ndim > 1:
         raise InputError(f"the reward must be one number for a job, not an array of shape {values.shape[1:]}")
+    if not has_deadline and not np.isfinite(rewards(jobs._replace(deadline=jnp.full_like(jobs.wait, np.inf)))).all():
+        raise InputError("the reward is not finite for a job whose deadline is infinity, as these are; pass --deadline")
+    if not (has_watts or llm):
+        without_energy = rewards(jobs._replace(energy=jnp.zeros_like(jobs.wait)))
+        if not np.array_equal(values, without_energy, equal_nan=True):
+            raise InputError("the reward reads job.energy, which is 0 unless the fleet's groups give their busy_watts")
     return [float(f"{value:.4g}") for value in np.nan_to_num(values)]

@@ -19,11 +19,12 @@ from jaxsched.errors import InputError, InputWarning
 from jaxsched.learn import driver
 from jaxsched.learn.agent import Agent, Member
 from jaxsched.learn.checkpoints import History, load_members
-from jaxsched.learn.custom import DispatchLearner
+from jaxsched.learn.custom import DispatchLearner, learner_fingerprint
 from jaxsched.learn.driver import Learned, Progress
 from jaxsched.learn.episodes import Setting
+from jaxsched.learn.fingerprint import is_same_code
 from jaxsched.learn.learner import Cohort, take
-from jaxsched.learn.networks import check_network, hashable
+from jaxsched.learn.networks import check_network, hashable, network_fingerprint
 from jaxsched.learn.registry import agent_name, configure, find_agent
 from jaxsched.learn.rewards import REWARDS, check_reward
 from jaxsched.learn.trainer import CURVES, LOG, Epochs, HeldOut
@@ -81,6 +82,13 @@ class TrainingConfig:
         record = {field.name: getattr(self, field.name) for field in fields(self)} | {"agent": agent_name(self.agent)}
         code = record.pop("network") or self.agent
         return record if isinstance(code, str) else record | {"own_code": type(code).__name__}
+
+    def fingerprint(self) -> list[float] | None:
+        """Of the user's network or learner, if there is one."""
+        config = self.parts()[0].config
+        if isinstance(self.agent, DispatchLearner):
+            return learner_fingerprint(config, self.machines)
+        return self.network and network_fingerprint(self.network, self.machines, self.definition.features(config))
 
     def parts(self) -> list[Part]:
         """The members, in groups that train together. Only a grid over sizes or names makes several."""
@@ -157,7 +165,7 @@ def _result(config: TrainingConfig, stored: Sequence[Learned], name: str, tokens
             policy = config.definition.policy(member.config, config.machines, weights)
             policies.append(replace(policy, name=label, seed=member.seed, grid_point=member.point))
         else:
-            message = f"seed {member.seed} of {label} is left out: its loss turned NaN or infinite"
+            message = f"seed {member.seed} of {label} is left out: its reward or its loss turned NaN or infinite"
             warnings.warn(message, InputWarning, stacklevel=2)
     return Training(policies, curves, log, tokens)
 
@@ -172,6 +180,15 @@ def _load(folder: Path, config: TrainingConfig, part: Part) -> Learned:
 def _as_tuples(value: Any) -> Any:
     """JSON has made lists of a hyperparameter's tuples."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def check_same_code(folder: str | Path, stored: Mapping[str, Any], fingerprint: list[float] | None) -> None:
+    """Refuse a network or learner that fits a run's weights, but would make other choices with them."""
+    if fingerprint and "fingerprint" in stored and not is_same_code(stored["fingerprint"], fingerprint):
+        raise InputError(
+            f"this {stored['own_code']} gives other scores than the one that {folder} was trained with; restore its "
+            "code and its arguments, or train again"
+        )
 
 
 def load_run(folder: str | Path, code: nn.Module | DispatchLearner | None = None) -> Training:
@@ -199,14 +216,17 @@ def load_run(folder: str | Path, code: nn.Module | DispatchLearner | None = None
         tokens = any(group.get("discipline") == "llm" for group in fleet["groups"])
     except (KeyError, TypeError, AttributeError, InputError) as error:
         raise InputError(f"{path / SETTINGS} is damaged ({error}); restore it, or train again") from error
-    return _result(config, [_load(path, config, part) for part in parts], str(folder), tokens)
+    learned = [_load(path, config, part) for part in parts]
+    check_same_code(folder, settings, config.fingerprint())
+    return _result(config, learned, str(folder), tokens)
 
 
 def run_record(config: TrainingConfig, settings: Sequence[Setting], director: Policy) -> dict[str, Any]:
-    """The settings that a run folder stores. A reward of the user's is known by what it gives a few fixed jobs."""
+    """The settings that a run folder stores. Code of the user's is known by what it makes of fixed inputs."""
     described, own = [_described(setting) for setting in settings], settings[0].reward
     record = config.record() | (described[0] if len(settings) == 1 else {"settings": described})
     record |= {"own_reward": check_reward(own, settings[0].fleet.is_llm)} if own else {}
+    record |= {"fingerprint": found} if (found := config.fingerprint()) else {}
     return record | ({"director": director.name} if config.definition.directed else {})
 
 

@@ -12,6 +12,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import jaxsched as js
+from jaxsched.learn.fingerprint import is_same_code
+from jaxsched.learn.networks import network_fingerprint
 from tests.learn.test_training import SHORT, TINY, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:queues grow")
@@ -136,6 +138,28 @@ def test_the_command_trains_a_grid_of_an_own_learner(cli, own, tmp_path):
     assert len(loaded) == 2 and [row["success_rate"] for row in loaded] == [row["success_rate"] for row in trained[:2]]
 
 
+def test_code_that_fits_a_runs_weights_but_scores_otherwise_is_refused(own, tmp_path):
+    class Bandit(own["Bandit"]):
+        epochs = 1  # with no annotation
+
+    options = {"workload": LIGHT, "fleet": ONE_FAST, "reward": quickly, "out": tmp_path / "run"}
+    assert len(js.train_dispatch(Bandit(), **options).curves) == 1
+    assert len(js.load_run(tmp_path / "run", Bandit()).policies) == 1
+    Bandit = type("Bandit", (Bandit,), {"scores": lambda self, means, observation: -means})  # noqa: N806
+    with pytest.raises(js.InputError, match="gives other scores"):
+        js.load_run(tmp_path / "run", Bandit())
+    with pytest.raises(js.InputError, match="gives other scores"):
+        js.train_dispatch(Bandit(), **options, resume=True)
+
+
+def test_a_networks_fingerprint_tells_its_activation():
+    relu, gelu, again = (
+        network_fingerprint(nn.Sequential([nn.Dense(8), activation, nn.Dense(1), jnp.squeeze]), 10, 12)
+        for activation in (nn.relu, nn.gelu, lambda x: jnp.maximum(x, 0))
+    )
+    assert is_same_code(relu, again) and not is_same_code(relu, gelu)
+
+
 def test_mistakes_in_own_code_are_named(own):
     class Growing(own["Bandit"]):
         def update(self, env, means, step, key):
@@ -155,6 +179,8 @@ def test_mistakes_in_own_code_are_named(own):
         ("dqn", {"network": own["Net"]}, "an instance"),
         ("dqn", {"network": own["Net"](), "grid": {"hidden": [2, 3]}}, "built-in network"),
         ("dqn", {"tensorboard": True}, "needs `out`"),
+        ("dqn", {"reward": lambda job: job.success - job.energy}, "busy_watts"),
+        ("dqn", {"reward": lambda job: job.deadline - job.wait, "workload": js.Workload(deadline=None)}, "not finite"),
         (Growing(), {}, "keep its state's shapes"),
         (Keyed(), {}, "typed key"),
         (js.DispatchLearner(), {}, "no method init"),

@@ -92,7 +92,7 @@ class PureDispatchEnv(PureEnv):
         room: int | None = None,
     ) -> None:
         source, fleet = with_defaults(workload, fleet)
-        check_reward(reward, fleet.is_llm)
+        check_reward(reward, fleet.is_llm, has_watts=fleet.has_watts)
         if inputs not in INPUTS:
             raise InputError(f"inputs must be one of {', '.join(INPUTS)}, not {inputs!r}")
         if room is not None:
