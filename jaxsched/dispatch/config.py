@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
-from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_STREAMS, check_number
+from jaxsched.dispatch.model.checks import MAX_CHUNK, MAX_STREAMS
+from jaxsched.dispatch.model.schema import Table, between
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class RunConfig(Table):
     """How to run, and what to count. `chunk` and `width` change only speed and memory."""
 
-    streams: int = 1
-    seed: int = 0
+    streams: Annotated[int, between(1, MAX_STREAMS)] = 1
+    seed: Annotated[int, between(0, 2**32 - 1)] = 0
     random_ties: bool = False
-    estimate_error: float = 0.0
-    chunk: int | None = None  # the most streams in a block
+    estimate_error: Annotated[float, between(0, 3)] = 0.0
+    chunk: Annotated[int | None, between(1, MAX_CHUNK)] = None  # the most streams in a block
     width: int | None = None  # machines to pad the fleet to
     recorded: int = 0  # streams whose outcomes are kept job by job
     sections: int = 16  # groups of streams that get a histogram each
@@ -28,13 +30,6 @@ class RunConfig:
     wait_histogram: bool = False  # whether waits get a histogram, as responses do
     ttft_targets: tuple[float, ...] = ()  # on llm machines, for the time to the first token
     tpot_targets: tuple[float, ...] = ()  # and for the time per output token
-
-    def __post_init__(self) -> None:
-        check_number("streams", self.streams, 1, MAX_STREAMS, whole=True)
-        check_number("seed", self.seed, 0, 2**32 - 1, whole=True)
-        check_number("estimate_error", self.estimate_error, 0, 3)
-        if self.chunk is not None:
-            check_number("chunk", self.chunk, 1, MAX_CHUNK, whole=True)
 
     @property
     def histograms(self) -> int:

@@ -17,7 +17,7 @@ class Member(NamedTuple):
 
 
 class Agent(NamedTuple):
-    presets: Mapping[str, Any]  # "default" and any others: frozen dataclasses of hyperparameters, with `epochs`
+    presets: Mapping[str, Any]  # by name, with "default"; they are frozen dataclasses of hyperparameters, with `epochs`
     varying: Sequence[str]  # the hyperparameters in which members that train together may differ
     # (members, settings, directing policy) -> cohorts of a `Trainer` with those members in order
     cohorts: Callable[[Sequence[Member], Sequence[Setting], Policy], list[Cohort]]

@@ -28,9 +28,8 @@ from jaxsched.learn.networks import Chooser, Table, matmul, rate
 
 SEES = "counts, weights, past responses, any LLM metrics"
 HIDDEN, HISTORY_FEATURES, FLEET_FEATURES = 8, 3, 3
-MACHINE_FEATURES = (
-    HISTORY_FEATURES + BALANCER_FEATURES - 1
-)  # only usable machines are chosen, so their mark is no input
+# Only usable machines are chosen, so the feature that marks them is left out.
+MACHINE_FEATURES = HISTORY_FEATURES + BALANCER_FEATURES - 1
 FEATURES = MACHINE_FEATURES + FLEET_FEATURES
 FLEET_MEMORY, MACHINE_MEMORY = 200, 10  # responses in the fleet's moving averages, and in a machine's
 LOSS_MEMORY = 10  # typical responses, in which the weight of a loss falls by a factor e

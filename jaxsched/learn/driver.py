@@ -35,7 +35,7 @@ class Block(NamedTuple):
     """Members of one cohort that are trained by the same calls."""
 
     cohort: Cohort
-    first: int  # the number in the run of the cohort's first member
+    first: int  # the index of the cohort's first member among all the run's
     rows: range
     states: Any = None
     logged: Any = None  # of the last chunk

@@ -23,7 +23,8 @@ from jaxsched.learn.rewards import REWARDS, Reward, seconds_alone
 from jaxsched.learn.simulator import Simulator
 
 FIRST_BUFFER = 256  # jobs that a stream can hold at first
-MOST_REPEATS = 64  # of a table of jobs; a fleet that is down for good would take them for ever, and ask nothing
+# Passes over a table of jobs. Without a limit, a fleet that is down for good would lose jobs for ever with no decision.
+MOST_REPEATS = 64
 
 
 class Setting(NamedTuple):
@@ -40,7 +41,10 @@ class Setting(NamedTuple):
         width: int | None = None,
         backlogs: bool = True,
     ) -> Simulator:
-        """One that can hold `held` jobs at once, on a fleet padded to `width` machines. `backlogs` take time."""
+        """A simulator that holds up to `held` jobs at once, on a fleet padded to `width` machines.
+
+        It is faster without `backlogs`, which the observation then lacks.
+        """
         source, fleet = self.source, self.fleet
         reads = [name for name in Observation._fields if backlogs or name != "backlog"]
         estimates = self.estimate_error > 0
@@ -71,7 +75,7 @@ def only_setting(settings: Sequence[Setting]) -> Setting:
 
 
 def training_streams(numbers: Any) -> Any:
-    """The streams that have these numbers, which may be negative, among those for training."""
+    """Stream numbers that `compare` never uses. Negative `numbers` are for held-out streams."""
     return (numbers + 2 * MAX_STREAMS).astype(np.int32)
 
 

@@ -47,6 +47,18 @@ StepSize = Annotated[float, between(1e-9, 10)]
 
 @dataclass(frozen=True)
 class Evolution(Table):
+    """The settings of the search. A subclass adds those of its agent's objective."""
+
+    epochs: Count = 10
+    generations: Count = 20  # in an epoch
+    episodes: Count = 6  # in a generation
+    episode_jobs: Count = 2048
+    learning_rate: StepSize = 0.08
+    noise: StepSize = 0.25
+
+
+@dataclass(frozen=True)
+class ScorerEvolution(Evolution):
     """The scorer maximizes success rate - `price` x r, where r is its mean response over earliest-finish's.
 
     Past r = `allowance` the price is `excess_price` more.
@@ -55,17 +67,11 @@ class Evolution(Table):
     price: Price = 0.25
     allowance: Price = 1.04
     excess_price: Price = 0.0
-    epochs: Count = 10
-    generations: Count = 20  # in an epoch
-    episodes: Count = 6  # in a generation
-    episode_jobs: Count = 2048
-    learning_rate: StepSize = 0.08
-    noise: StepSize = 0.25
     from_shipped: bool = True  # a network of the user's always starts afresh
 
 
 @dataclass(frozen=True)
-class BalancerEvolution(Table):
+class BalancerEvolution(Evolution):
     """The balancer maximizes success rate - `price` x r, where r is its mean response over its starting rule's.
 
     On an LLM fleet it also pays `ttft_price` x that ratio of mean times to the first token.
@@ -73,12 +79,6 @@ class BalancerEvolution(Table):
 
     price: Price = 0.25
     ttft_price: Price = 0.25
-    epochs: Count = 6
-    generations: Count = 10  # in an epoch
-    episodes: Count = 2  # in a generation
-    episode_jobs: Count = 2048
-    learning_rate: StepSize = 0.1
-    noise: StepSize = 0.15
 
 
 class State(NamedTuple):
@@ -118,7 +118,7 @@ def _play(act: Act, init: Any, simulator: Simulator, weights: Any, noise: Any, t
 
 
 def _over_rule(total_seconds: Array, sums: Sums) -> Array:
-    """Each stream's mean of some seconds [episodes, STREAMS] over that of zero weights; 1 where no job completed."""
+    """[episodes, STREAMS] Each stream's mean time for a job, over the rule's. It is 1 where no job completed."""
     mean = total_seconds / sums.completed
     return jnp.nan_to_num(mean / jnp.maximum(mean[:, RULE:], 1e-20), nan=1)
 
@@ -135,7 +135,7 @@ def _objective(hyper: dict[str, Any], sums: Sums) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _ascend(own_reward: bool, hyper: dict[str, Any], state: State, done: Any, perturbations: Array, sums: Sums) -> Any:
-    """One step of Adam, when the share `done` of the run is over; and the unperturbed weights' objective."""
+    """Take one step of Adam, and also return the unperturbed weights' objective. `done` is the run's progress."""
     value = (sums.reward / sums.jobs if own_reward else _objective(hyper, sums)).astype(jnp.float32)
     gains = value[:, :PAIRS] - value[:, PAIRS : 2 * PAIRS]
     # Each episode's gains are normalized, so that a few noisy ones do not dominate. The constant damps tiny gains.
@@ -201,7 +201,7 @@ class Evolver(Trainer):
 
 
 def _generation(settings: Sequence[Setting], config: Any, seed: int, generation: int) -> list[Trials]:
-    """A generation's episodes, which take the settings in turn, in a block for each worker or more."""
+    """A generation's episodes, which take the settings in turn, cut into at least one block for each worker."""
     numbers = range(generation * config.episodes, (generation + 1) * config.episodes)
     size = -(-config.episodes // devices.workers()) if len(settings) == 1 else 1
 
@@ -224,6 +224,27 @@ def evolving(
         starts=lambda rows: stack([start(seeds[row]) for row in rows]),
         batches=lambda rows, epochs: [partial(_generation, settings, evolver.config, seeds[row]) for row in rows],
         members_per_core=STREAMS_PER_CORE / (STREAMS * evolver.config.episodes),
+    )
+
+
+def evolved_agent(
+    default: Evolution,
+    cohort: Callable[[Any, Sequence[int], Sequence[Setting]], Cohort],
+    start: Callable[[Any, int, int], Any],
+    policy: Callable[[Any, int, Any], Policy],
+) -> Agent:
+    """`cohort(config, seeds, settings)` trains a point of a grid from the weights `start(config, machines, seed)`."""
+
+    def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
+        points = groupby(members, lambda member: member.config)
+        return [cohort(config, [member.seed for member in alike], settings) for config, alike in points]
+
+    return Agent(
+        presets={"default": default},
+        varying=[field.name for field in fields(default) if field.name != "epochs"],
+        cohorts=cohorts,
+        weight_shapes=lambda config, machines: jax.eval_shape(lambda: start(config, machines, 0)),
+        policy=policy,
     )
 
 
@@ -256,25 +277,14 @@ def _agent(default: Any, policy_of: Callable[..., Policy], network: nn.Module, f
         evolver = Evolver(config, shown.act, shown.init, tuple(map(simulator, settings)))
         return evolving(evolver, settings, seeds, partial(start, config, machines))
 
-    def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
-        """A cohort for each point of the grid."""
-        points = groupby(members, lambda member: member.config)
-        return [cohort(config, [member.seed for member in alike], settings) for config, alike in points]
-
-    return Agent(
-        presets={"default": default},
-        varying=[field.name for field in fields(default) if field.name != "epochs"],
-        cohorts=cohorts,
-        weight_shapes=lambda config, machines: jax.eval_shape(lambda: start(config, machines, 0)),
-        policy=policy,
-        features=lambda config: features,
-    )
+    return evolved_agent(default, cohort, start, policy)._replace(features=lambda config: features)
 
 
 def scorer_agent(own: nn.Module | None) -> Agent:
-    return _agent(Evolution(), scorer.scorer, own or scorer.ScoreNetwork(), scorer.FEATURES, own is not None)
+    return _agent(ScorerEvolution(), scorer.scorer, own or scorer.ScoreNetwork(), scorer.FEATURES, own is not None)
 
 
 def balancer_agent(own: nn.Module | None) -> Agent:
     network = own or balancer.BalancerNetwork()
-    return _agent(BalancerEvolution(), balancer.balancer, network, balancer.FEATURES, own is not None)
+    default = BalancerEvolution(epochs=6, generations=10, episodes=2, learning_rate=0.1, noise=0.15)
+    return _agent(default, balancer.balancer, network, balancer.FEATURES, own is not None)

@@ -76,7 +76,7 @@ class Cohort(NamedTuple):
     batches: Callable[[range, range], Any]  # rows, steps -> arrays [rows, steps, ...]
     evaluate: Callable[[Any, range], dict[str, Any]] | None = None  # weights [rows, ...], steps -> more to log, [rows]
     member_bytes: int = 2**26  # roughly what one member needs of an accelerator's memory
-    members_per_core: float = 0  # up to which a CPU is faster than an accelerator
+    members_per_core: float = 0  # with at most so many members for each core, a CPU is faster than an accelerator
     members_at_once: int = 1  # on a core
     run: Callable[[Any, Any, np.ndarray, Any], tuple[Any, Any]] = run_updates  # takes a block through one chunk
 

@@ -35,7 +35,7 @@ class Trainer(Learner):
 
     @property
     def steps_at_once(self) -> int:
-        """In one call of `run_steps`, which nothing can interrupt. They should take a core well under a second."""
+        """Steps in one call of `run_steps`. Ctrl-C cannot stop a call, so it should take well under a second."""
         return 16
 
     def begin(self, epoch: Array, batch: Any) -> Any:
@@ -60,7 +60,7 @@ class Trainer(Learner):
 
     @jax.jit
     def run_steps(self, states: Any, episodes: Any, batches: Any, first: Any, stop: Any) -> tuple[Any, Any, Any]:
-        """Steps `first` to `stop` of each member, with the sums of the last two results of `step`."""
+        """Run each member from step `first` up to `stop`. Also gives the sums of its ended jobs and of its figures."""
 
         def run(shared: Any, state: Any, episodes: Any, batch: Any) -> tuple[Any, Any, Any]:
             learner, first, stop = shared
@@ -116,7 +116,7 @@ def _figures(sums: Sums | None, metrics: Metrics, steps: int) -> dict[str, Any]:
 
 
 def _summed(parts: list[Any]) -> Any:
-    """One after another: `np.sum` chooses its order by the number of members in the block."""
+    """Add in a fixed order. That of `np.sum` depends on the number of members, and so would a seed's log."""
     return jax.tree.map(lambda *each: reduce(np.add, each), *parts)
 
 
