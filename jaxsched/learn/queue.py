@@ -5,9 +5,7 @@ weights carry over to other jobs and fleets.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import partial
-from itertools import groupby
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
@@ -15,13 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsched.dispatch.model.schema import Table
-from jaxsched.dispatch.policies.policy import Policy
 from jaxsched.dispatch.policies.queue import QueuePolicy, Task
 from jaxsched.errors import InputError
-from jaxsched.learn.agent import Agent, Member
+from jaxsched.learn.agent import Agent
 from jaxsched.learn.episodes import Setting
-from jaxsched.learn.evolution import Count, Evolver, StepSize, evolving
+from jaxsched.learn.evolution import Evolution, Evolver, evolved_agent, evolving
 from jaxsched.learn.learner import Cohort
 from jaxsched.learn.queue_simulator import OBJECTIVES, QueueSimulator
 
@@ -30,16 +26,10 @@ TINY = 1e-6  # seconds; it keeps the logarithm of a length of 0 finite
 
 
 @dataclass(frozen=True)
-class QueueEvolution(Table):
+class QueueEvolution(Evolution):
     """It minimizes the mean response of jobs, or their mean bounded slowdown."""
 
     objective: Literal["response", "slowdown"] = "response"
-    epochs: Count = 5
-    generations: Count = 8  # in an epoch
-    episodes: Count = 2  # in a generation
-    episode_jobs: Count = 512
-    learning_rate: StepSize = 0.1
-    noise: StepSize = 0.25
 
 
 def first_weights(seed: int) -> dict[str, np.ndarray]:
@@ -70,7 +60,7 @@ def _policy(config: Any, machines: int, weights: Any) -> QueuePolicy:
     )
 
 
-def _cohort(settings: Sequence[Setting], config: QueueEvolution, seeds: Sequence[int]) -> Cohort:
+def _cohort(config: QueueEvolution, seeds: Sequence[int], settings: Sequence[Setting]) -> Cohort:
     policy = _policy(config, 0, None)
     simulators = tuple(QueueSimulator.of(one, policy, OBJECTIVES[config.objective]) for one in settings)
     return evolving(Evolver(config, policy.act, policy.init, simulators), settings, seeds, first_weights)
@@ -80,14 +70,5 @@ def agent(network: Any) -> Agent:
     if network is not None:
         raise InputError("the agent `queue` has its own network; for another, write a QueuePolicy with `params`")
 
-    def cohorts(members: Sequence[Member], settings: Sequence[Setting], director: Policy) -> list[Cohort]:
-        points = groupby(members, lambda member: member.config)
-        return [_cohort(settings, config, [member.seed for member in alike]) for config, alike in points]
-
-    return Agent(
-        presets={"default": QueueEvolution()},
-        varying=[field.name for field in fields(QueueEvolution) if field.name != "epochs"],
-        cohorts=cohorts,
-        weight_shapes=lambda config, machines: jax.eval_shape(partial(first_weights, 0)),
-        policy=_policy,
-    )
+    default = QueueEvolution(epochs=5, generations=8, episodes=2, episode_jobs=512, learning_rate=0.1)
+    return evolved_agent(default, _cohort, lambda config, machines, seed: first_weights(seed), _policy)
