@@ -88,7 +88,9 @@ class TrainingConfig:
         config = self.parts()[0].config
         if isinstance(self.agent, DispatchLearner):
             return learner_fingerprint(config, self.machines)
-        return self.network and network_fingerprint(self.network, self.machines, self.definition.features(config))
+        if self.network is None:
+            return None
+        return network_fingerprint(self.network, self.machines, self.definition.features(config))
 
     def parts(self) -> list[Part]:
         """The members, in groups that train together. Only a grid over sizes or names makes several."""
