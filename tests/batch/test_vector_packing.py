@@ -154,7 +154,6 @@ def test_no_bound_is_above_a_published_optimum(shared):
         )
 
 
-@pytest.mark.slow
 def test_the_public_pods_reach_their_bound(shared):
     capacity = {"cpu_milli": 128000, "memory_mib": 786432, "num_gpu": 8}
     path = shared / "data/vector-packing/openb_pod_list_default.csv"

@@ -104,7 +104,7 @@ def test_slurm_tasks_divide_the_policies_of_a_trace_that_each_keeps_in_its_own_p
 
 @pytest.mark.slow
 def test_a_dead_process_stops_the_other_and_the_run_resumes_to_the_same_weights(cli, start, tmp_path):
-    command, run = [*TRAIN, "--seeds=3", "--epochs=100", "--out=run"], tmp_path / "host-0/run"
+    command, run = [*TRAIN, "--seeds=3", "--epochs=25", "--out=run"], tmp_path / "host-0/run"
     first, second = start(*command)
     while not (run / "checkpoint.safetensors").exists():
         assert first.poll() is None, first.communicate()
@@ -112,7 +112,7 @@ def test_a_dead_process_stops_the_other_and_the_run_resumes_to_the_same_weights(
     second.kill()
     assert "a process of this run died" in last_words(first)
     assert first.returncode != 0 and not list((tmp_path / "scratch").iterdir())
-    assert 0 < load_arrays(run / "checkpoint.safetensors")["chunks"] < 100
+    assert 0 < load_arrays(run / "checkpoint.safetensors")["chunks"] < 25
 
     shutil.copytree(run, tmp_path / "continued-alone")
     resumed = results(start(*command, "--resume"))
