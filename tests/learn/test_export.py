@@ -55,6 +55,7 @@ def decisions(policy, workload, fleet, steps):
     [
         pytest.param(DATA / "run-format-1-airl", SKEWED, None, 2000, marks=pytest.mark.short),
         pytest.param("scorer", SKEWED, None, 2000, marks=pytest.mark.short),
+        pytest.param("shadow-price", SKEWED, None, 2000, marks=pytest.mark.slow),
         pytest.param(DATA / "run-format-1-ppo", SKEWED, LIMITED, 2000, marks=pytest.mark.slow),
         pytest.param(DATA / "run-format-1-balancer", WORKLOAD, FLEET, 50, marks=pytest.mark.slow),
     ],

@@ -2,6 +2,7 @@
 
 from jaxsched.dispatch.policies import balancers, routers, rules
 from jaxsched.dispatch.policies.policy import Policy
+from jaxsched.dispatch.policies.shadow_price import shadow_price
 
 
 def _by_name(*policies: Policy) -> dict[str, Policy]:
@@ -17,6 +18,7 @@ FIXED = _by_name(
     rules.sensible_windowed,
     rules.earliest_finish,
     rules.triage,
+    shadow_price,
     rules.two_choices,
     balancers.weighted_round_robin,
     balancers.least_request,
