@@ -46,7 +46,7 @@ PolicyLike = str | Path | Policy | Trained | Callable[[Observation], Array]
 
 
 def default_policies(fleet: Fleet, graphs: Graphs | None = None) -> tuple[str, ...]:
-    """For jobs with tasks, those that differ from the others on these `graphs`."""
+    """The policies that run when none is named. For `graphs`, those that would act like another are left out."""
     is_wide = bool(graphs and graphs.widest.max() > 1)
     if graphs and (is_wide or graphs.has_several_tasks):
         queued = ["fcfs", *["easy"] * is_wide, "shortest-first", "least-work"]
@@ -97,7 +97,7 @@ def _from_file(path: str, name: str) -> Policy:
 
 
 def load_trained(policy: PolicyLike) -> Trained | None:
-    """The run that this is, or that it names as `FOLDER` or, with the user's code, as `FOLDER@FILE.py:NAME`."""
+    """The training run that `policy` is, or names as `FOLDER` or, with the user's code, as `FOLDER@FILE.py:NAME`."""
     if not isinstance(policy, str | Path):
         return policy if isinstance(policy, Trained) else None
     folder, _, code = str(policy).rpartition("@")

@@ -79,7 +79,7 @@ def _map(work: Callable[[Block], Block], blocks: Sequence[Block]) -> list[Block]
         return work(block if rows == block.rows else block._replace(rows=rows, states=take(block.states, within)))
 
     def in_parts(block: Block) -> list[Block]:
-        return devices.in_halves(partial(on_rows, block), block.rows)
+        return devices.halving_if_out_of_memory(partial(on_rows, block), block.rows)
 
     return list(chain(*devices.map_blocks(in_parts, blocks, abandon=True)))
 

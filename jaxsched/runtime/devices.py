@@ -142,14 +142,14 @@ def cut(rows: range, size: int) -> list[range]:
     return [rows[first : first + size] for first in range(0, len(rows), size)]
 
 
-def in_halves(work: Callable[[range], Result], rows: range) -> list[Result]:
+def halving_if_out_of_memory(work: Callable[[range], Result], rows: range) -> list[Result]:
     """`work` on all the rows or, if the device runs out of memory, on halves of them, and so on."""
     try:
         return [jax.block_until_ready(work(rows))]
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # a call that is already compiled raises the latter
         if "RESOURCE_EXHAUSTED" not in str(error) or len(rows) == 1:
             raise
-    return [part for half in cut(rows, -(-len(rows) // 2)) for part in in_halves(work, half)]
+    return [part for half in cut(rows, -(-len(rows) // 2)) for part in halving_if_out_of_memory(work, half)]
 
 
 # In a worker's thread: set once nobody waits for its block any more.

@@ -101,7 +101,7 @@ def test_halving_covers_each_row_once_and_in_order(count, room):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
         return list(rows)
 
-    assert sum(devices.in_halves(work, range(5, 5 + count)), []) == list(range(5, 5 + count))
+    assert sum(devices.halving_if_out_of_memory(work, range(5, 5 + count)), []) == list(range(5, 5 + count))
 
 
 @pytest.mark.parametrize("message", ["RESOURCE_EXHAUSTED", "INTERNAL"])
@@ -113,7 +113,7 @@ def test_halving_gives_up_on_one_row_and_on_other_errors(message):
         raise jax.errors.JaxRuntimeError(message)
 
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        devices.in_halves(work, range(4))
+        devices.halving_if_out_of_memory(work, range(4))
     assert tried == ([4] if message == "INTERNAL" else [4, 2, 1])
 
 
