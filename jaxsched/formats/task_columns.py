@@ -23,7 +23,15 @@ SLURM_NAMES = {
     "estimate": ("Timelimit", "TimelimitRaw"),
     "user": ("UID", "Account"),
 }
-OTHER_NAMES = {"width": ("processors",), "estimate": ("requested_time",)}  # as in a table made from SWF
+UNIT_ENDINGS = [
+    form.format(unit)
+    for unit in ("s", "sec", "secs", "seconds", "ms", "min", "mins", "minutes", "h", "hr", "hrs", "hours", "days")
+    for form in ("_{}", " ({})", " [{}]")
+]
+OTHER_NAMES = {  # `processors` and `requested_time` are those of a table made from SWF
+    "width": ("processors",),
+    "estimate": tuple(name + unit for name in ("estimate", "requested_time") for unit in ("", *UNIT_ENDINGS)),
+}
 PARENTS_NAMES = ("parent", "depends_on", "dependencies", "deps", "predecessors", "upstream")  # beside a column `task`
 TASK_COLUMNS = (*TASK_ROLES, *chain(*SLURM_NAMES.values(), *OTHER_NAMES.values(), PARENTS_NAMES))
 NO_LIMIT = ["unlimited", "partition_limit", "partition+", "invalid", "infinite", "infinity", "inf", "never"]

@@ -32,7 +32,7 @@ def unit_in(name: str) -> str | None:
     """The unit of time that ends a column's name, as in duration_ms, latencyMs or "Wait (min)"."""
     last = re.findall(r"[A-Z]?[a-zµ]+|[A-Z]+", name)[-1:] * (name != "msec")  # nginx's $msec is in seconds
     spellings = {"ms": "ms|msecs?|milli(s.*)?", "us": "[uµ]s|usecs?|micro(s.*)?", "ns": "ns|nsecs?|nano(s.*)?"}
-    spellings |= {"min": "min(s|utes)?", "hours": "h(ou)?rs"}
+    spellings |= {"min": "min(s|utes)?", "hours": "hours|h(rs?)?", "days": "days"}
     return next((unit for unit, words in spellings.items() if last and re.fullmatch(words, last[0], re.I)), None)
 
 

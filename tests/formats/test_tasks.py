@@ -53,6 +53,15 @@ def test_sacct_fills_widths_and_estimates(read, columns, cells, widths, estimate
     assert (graphs.width.tolist(), graphs.estimate.tolist()) == (widths, estimates)
 
 
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [("Estimate (min)", 60), ("estimate_s", 1), ("Estimate [h]", 3600), ("Requested time (days)", 86400)],
+)
+def test_an_estimates_name_may_end_in_its_unit(read, name, seconds):
+    trace = read(f"arrival,length,{name}\n0,1,2\n1,1,3\n")
+    assert trace.graphs.estimate.tolist() == pytest.approx([2 * seconds, 3 * seconds])
+
+
 @pytest.mark.parametrize("parents", ["a b", '"a,b"', "a; b", "\"['a', 'b']\""])
 def test_a_job_is_as_long_as_its_critical_path(read, parents):
     trace = read(f"{GRAPH}0,1,x,c,{parents}\n3,1,y,a,-\n0,10,x,a,\n0,4,x,b,\n")
