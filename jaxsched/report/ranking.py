@@ -54,9 +54,11 @@ def rank(rows: Sequence[Row], spread: Mapping[str, Metrics], resampled: bool) ->
             return True
         if row["mean_response"] == leader["mean_response"] == np.inf:
             return True  # neither keeps up
-        gap, half = difference(ranking_metric(row), row)
+        (gap, half), (slower, by_chance) = difference(ranking_metric(row), row), difference("mean_response", row)
         if gap == 0 and not half > 0:
-            gap, half = difference("mean_response", row)
+            gap, half = slower, by_chance
+        if ranking_metric(row) == "completed" and slower > by_chance:
+            return False  # it completes no more jobs, and is clearly slower
         return gap == 0 or abs(gap) <= half
 
     leader = best_first(rows)[0]

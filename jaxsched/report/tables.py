@@ -104,11 +104,18 @@ def comparison_grids(comparison: ComparisonData, *, for_page: bool = False) -> l
         typical = typical_time(rows, name, for_page)
         return format_metric(name, row[f"{name}_diff"], row[f"{name}_diff_ci"], unit_of=typical, change_of=row[name])
 
+    def closeness(row: Row) -> str:
+        """A tie in the figure that ranks may stand beside a clear difference in the mean response."""
+        covers_seeds = not len(row.get("per_seed", ())) == len(leader.get("per_seed", ())) == 1
+        if row["tied"] and covers_seeds and abs(row["mean_response_diff"]) > row["mean_response_diff_ci"]:
+            return "in success only" if "success_rate" in names else "in losses only"
+        return "yes" * row["tied"]
+
     names = [name for name in ("success_rate", "mean_response") if math.isfinite(leader[name])]
     columns = [policies, *(Column(HEADINGS[n][for_page], [difference(n, row) for row in rows]) for n in names)]
     if leader["tied"]:
         standing = "which leads but is not clearly best"
-        columns.append(Column("too close to call", ["yes" if row["tied"] else "" for row in rows], is_text=True))
+        columns.append(Column("too close to call", [closeness(row) for row in rows], is_text=True))
     else:
         standing = "the best" if has_intervals(rows) else "which leads in this one run"
     differences = f"Differences from {leader['policy']}, {standing}, on the same jobs"

@@ -83,6 +83,18 @@ def test_intervals_of_alike_runs_cover_seeds_and_streams_and_crown_no_winner(see
     assert np.mean([not any(row["tied"] for row in rows) for rows in grids]) < 0.05
 
 
+@pytest.mark.parametrize(("slower", "tied"), [(1000, False), (1, True), (-1000, True)])
+def test_where_losses_are_alike_a_clearly_slower_policy_is_not_tied(slower, tied):
+    noise = np.array([-9.0, 9, -5, 5])
+    samples = {
+        name: dict.fromkeys((*METRICS, *COUNTS), np.full(4, np.nan)) | {"completed": done, "mean_response": response}
+        for name, done, response in [("a", 99 + noise, 2000 + noise), ("b", 98 - noise, 2000 + slower - noise)]
+    }
+    rows = [{"policy": name} | {key: x.mean() for key, x in own.items()} for name, own in samples.items()]
+    rank(rows, {name: Metrics({}, own) for name, own in samples.items()}, resampled=False)
+    assert [(row["best"], row["tied"]) for row in rows] == [(True, tied), (False, tied)]
+
+
 def lopsided(params, memory, observation, key):
     return memory, observation.lowest(observation.response + params * observation.tiebreak)
 
