@@ -39,6 +39,12 @@ def test_streams_add_to_the_rows_in_turn(how):
     np.testing.assert_array_equal(counts, by_hand(STARTS, before))
 
 
+def test_they_may_be_the_only_results():
+    before = np.zeros((3, 7), np.int32)
+    counts = jax.jit(kernel(lambda start, counts: count_odd_steps(start, counts)[1], counts=True))(STARTS, before)
+    np.testing.assert_array_equal(counts, by_hand(STARTS, before))
+
+
 def test_each_member_of_an_outer_vmap_has_its_own():
     starts, before = np.stack([STARTS, STARTS + 30]), np.zeros((3, 7), np.int32)
     _, counts = jax.jit(jax.vmap(kernel(count_odd_steps, counts=True), (0, None)))(starts, before)

@@ -154,7 +154,8 @@ def _run(target: Any, *arrays: Array, function: Function, mapped: tuple[bool, ..
     streams = arrays[mapped.index(True)].shape[0]
     lanes = (_trial.lanes or _lanes(program, mapped, streams, lanes)) if target is cpu else 1
     if (
-        not (target and streams and avals)
+        not (target and streams)
+        or len(avals) == len(program.counters)  # a kernel learns the number of streams from its first result
         or max(var.size for var in program.dependents or program.inputs) * lanes > LARGEST
     ):
         return _through_xla(function, arrays, mapped, len(program.counters))  # type: ignore[no-any-return]
