@@ -11,6 +11,7 @@ from jaxsched import Client, Fleet, Group, InputError, Outage, QueuePolicy, trac
 from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.engine import blocks
 from jaxsched.dispatch.engine.outcome import STATUS
+from jaxsched.dispatch.engine.tasks.queue import CHUNK
 from jaxsched.dispatch.policies.queue import QUEUED
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.simulate import simulate
@@ -118,6 +119,18 @@ def test_outages_and_retries_on_unlike_machines_agree_with_the_plain_loop():
         assert totals.sums["retries"] == sum(task.retried for task in tasks) > 0
         failures += totals.sums["failed"]
     assert failures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["easy", "least-work"])
+def test_a_queue_of_several_chunks_agrees_with_the_plain_loop(policy):
+    """With graphs and outages, for a fixed score and for one that changes."""
+    outages = [Outage(machine=i % 5, start=40.0 * i + 7, duration=25.0) for i in range(14)]
+    groups = [Group(2, speed=0.5, slots=2), Group(3, speed=2, slots=2)]
+    fleet = Fleet(groups, outages=[*outages, Outage(machine=0, start=400.0)], client=Client(retries=1, backoff=3.0))
+    check(policy, tasks := random_tasks(0, 160, 4, 10, 1), fleet)
+    waited = [(task.ready, task.start) for task in tasks if task.start is not None and not task.retried]
+    assert max(sum(ready <= now < start for ready, start in waited) for now, _ in waited) > 2 * CHUNK
 
 
 @pytest.mark.slow
