@@ -51,6 +51,7 @@ from .learn.environments.batch import PureBatchEnv as PureBatchEnv
 from .learn.environments.dispatch import PureDispatchEnv as PureDispatchEnv
 from .learn.environments.gymnasium import DispatchEnv as DispatchEnv
 from .learn.environments.gymnasium import DispatchVectorEnv as DispatchVectorEnv
+from .learn.environments.gymnasium import QueueEnv as QueueEnv
 from .learn.environments.queue import PureQueueEnv as PureQueueEnv
 from .learn.training import load_run as load_run
 from .selection.auto import load_selector as load_selector

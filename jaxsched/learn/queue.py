@@ -19,7 +19,7 @@ from jaxsched.learn.agent import Agent
 from jaxsched.learn.episodes import Setting
 from jaxsched.learn.evolution import Evolution, Evolver, evolved_agent, evolving
 from jaxsched.learn.learner import Cohort
-from jaxsched.learn.queue_simulator import OBJECTIVES, QueueSimulator
+from jaxsched.learn.queue_simulator import QueueSimulator
 
 HIDDEN, FEATURES = 6, 8
 TINY = 1e-6  # seconds; it keeps the logarithm of a length of 0 finite
@@ -62,7 +62,7 @@ def _policy(config: Any, machines: int, weights: Any) -> QueuePolicy:
 
 def _cohort(config: QueueEvolution, seeds: Sequence[int], settings: Sequence[Setting]) -> Cohort:
     policy = _policy(config, 0, None)
-    simulators = tuple(QueueSimulator.of(one, policy, OBJECTIVES[config.objective]) for one in settings)
+    simulators = tuple(QueueSimulator.of(one, policy, config.objective, config.episode_jobs) for one in settings)
     return evolving(Evolver(config, policy.act, policy.init, simulators), settings, seeds, first_weights)
 
 

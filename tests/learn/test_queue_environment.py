@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.error import ResetNeeded
+from gymnasium.utils.env_checker import check_env
 
 import jaxsched as js
+from jaxsched.dispatch.engine.tables import get
+from jaxsched.dispatch.workloads.trace import looped
 from jaxsched.learn.episodes import Setting, from_table, job_table
-from jaxsched.learn.queue_simulator import OBJECTIVES, QueueSimulator
+from jaxsched.learn.queue_simulator import QueueSimulator
 from jaxsched.runtime.kernels.call import kernel
 from tests.dispatch.test_queue import as_trace, random_tasks
 
@@ -59,10 +63,42 @@ def test_a_masked_action_takes_the_first_task_and_episodes_restart_under_vmap():
     assert terminated[-1].all() and not terminated[:-1].any() and not states.time.any()
 
 
+@pytest.mark.parametrize("objective", ["response", "slowdown"])
+def test_the_order_that_loses_a_job_earns_less(objective):
+    """One of two machines fails at 10 s for 500 s. The wide job is lost if it goes first, and else waits that long."""
+    trace = js.trace_of_tasks([0, 0], [20, 15], width=[2, 1])
+    fleet = js.Fleet([js.Group(2)], outages=[js.Outage(machine=1, start=10.0, duration=500.0)])
+    policy = js.QueuePolicy(lambda sign, task: sign * task.width, params=np.float32(1))
+    setting = Setting(trace, fleet)
+    simulator, jobs = QueueSimulator.of(setting, policy, objective, 2, 16), looped(trace, np.arange(2))
+
+    def job_at(number):
+        job = get(jobs, number)
+        return job._replace(gap=jnp.where(number < 2, 0, np.float32(np.inf)))
+
+    sums = jax.jit(kernel(lambda sign: simulator.play(None, sign, None, job_at, 0, 0)))(np.float32([1, -1]))
+    assert sums.completed.tolist() == [1, 2] and sums.response.tolist() == [25, 15 + 530]
+    assert sums.reward[0] < sums.reward[1]
+
+
+def test_the_gymnasium_form_passes_its_checker_and_returns_the_objective():
+    trace, fleet = as_trace(random_tasks(0, 12, 1, 4, 3)), js.Fleet.of(4)
+    env = js.QueueEnv(trace, fleet, window=4)
+    check_env(env, skip_render_check=True)
+    (_, info), total, ended, terminated = env.reset(seed=0), 0, 0, False
+    while not terminated:
+        assert info["action_mask"][0]
+        _, reward, terminated, truncated, info = env.step(0)
+        total, ended = total + reward + info["response"], ended + info["ended"]
+    assert (total, ended, truncated) == (0, 12, False) and reward < 0
+    with pytest.raises(ResetNeeded):
+        env.step(0)
+
+
 def test_the_kernel_backfills_as_vmap_does():
     setting = Setting(as_trace(random_tasks(1, 200, 1, 8, 3)), js.Fleet.of(8))
     policy = js.QueuePolicy(lambda task: -task.estimate, backfill=True)
-    simulator, streams = QueueSimulator.of(setting, policy, OBJECTIVES["slowdown"], 128), np.arange(4, dtype=np.int32)
+    simulator, streams = QueueSimulator.of(setting, policy, "slowdown", 100, 128), np.arange(4, dtype=np.int32)
     jobs = job_table(setting, 0, streams, 100)
 
     def play(simulator, stream):

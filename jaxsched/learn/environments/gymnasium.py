@@ -1,4 +1,4 @@
-"""The pure dispatch environment behind Gymnasium's interfaces. An episode is one stream of `compare`'s jobs."""
+"""The pure dispatch and queue environments behind Gymnasium's interfaces."""
 
 import warnings
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, InputWarning, needs_extra
 from jaxsched.learn.environments.dispatch import PureDispatchEnv
+from jaxsched.learn.environments.queue import PureQueueEnv
 from jaxsched.learn.learner import take
 from jaxsched.learn.rewards import Reward
 from jaxsched.runtime import devices
@@ -220,3 +221,28 @@ class DispatchVectorEnv(gymnasium.vector.VectorEnv):
 
     def render(self) -> Any:
         return tuple(map(self._streams.describe, range(self.num_envs))) if self.render_mode else None
+
+
+class QueueEnv(gymnasium.Env):
+    """A step chooses the waiting task that goes next, in a random episode. The arguments are `PureQueueEnv`'s."""
+
+    def __init__(self, workload: Workload | Trace, fleet: Fleet | None = None, **options: Any) -> None:
+        self._env = PureQueueEnv(workload, fleet, **options)
+        self._state: Any = None
+        self.observation_space = gymnasium.spaces.Box(-1, 1, self._env.obs_shape, np.float32)
+        self.action_space = gymnasium.spaces.Discrete(self._env.num_actions)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        observation, self._state = self._env.reset(jax.random.key(self.np_random.integers(2**31)))
+        return np.array(observation), {"action_mask": np.array(self._state.action_mask, np.int8)}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded(NOT_STARTED)
+        env, params = self._env, self._env.default_params
+        observation, state, reward, terminated, info = env.step_env(None, self._state, action, params)
+        truncated = bool(env.is_truncated(state, params))
+        self._state = None if terminated or truncated else state
+        info = {name: x.item() for name, x in info.items()} | {"action_mask": np.array(state.action_mask, np.int8)}
+        return np.array(observation), reward.item(), bool(terminated), truncated, info

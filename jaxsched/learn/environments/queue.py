@@ -69,7 +69,7 @@ class PureQueueEnv(PureEnv):
 
     That task starts if it fits. Otherwise slots are reserved for it and, with `backfill`, the agent goes on to choose
     among those that can start without delaying it. An episode terminates when its `jobs` have ended, and its return is
-    minus the sum of their `objective`: "response" or bounded "slowdown".
+    minus the sum of their `objective`: "response" or bounded "slowdown". A lost job costs what `QueueSimulator` says.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class PureQueueEnv(PureEnv):
         self.workload, self.fleet, self.jobs = source, fleet, min(jobs, source.jobs)
         self.num_actions, self.obs_shape = window, (window * (FEATURES + 2),)
         policy, tasks = QueuePolicy(in_order, name="the environment", backfill=backfill), self.jobs * largest
-        given = QueueSimulator.of(Setting(source, fleet), policy, OBJECTIVES[objective], tasks)
+        given = QueueSimulator.of(Setting(source, fleet), policy, objective, self.jobs, tasks)
         central: Any = given.engine.runs_tasks if isinstance(given.engine, Workflows) else given.engine
         engine = replace(central, scheduler=Asking(*astuple(replace(central.scheduler, rescores=False))))
         self._simulator = given.replace(
