@@ -87,8 +87,7 @@ def test_the_kernel_agrees_with_vmap_job_by_job(monkeypatch, names, fleet, width
 @pytest.mark.optimised
 @pytest.mark.slow
 def test_so_it_does_for_the_scorer_whose_weights_all_lanes_share(monkeypatch):
-    """On machines of speed 1 a length times its slowdown is exact, so it cannot matter which products XLA fuses."""
-    (scorer,), fleet = load_policies("scorer"), js.Fleet.of(io=2, compute=1)
+    (scorer,), fleet = load_policies("scorer"), SMALL
     assert_as_vmap(monkeypatch, lambda: [dataclasses.replace(scorer, act=partial(scorer.act))], fleet, [1, 16])
 
 

@@ -60,8 +60,13 @@ class Observation(NamedTuple):
         """The usable machine with the lowest `cost`, with ties broken as the run asks."""
         worst = cost.dtype.type(jnp.iinfo(cost.dtype).max) if jnp.issubdtype(cost.dtype, jnp.integer) else jnp.inf
         cost = jnp.where(self.usable, cost, worst)
-        cost = jax.lax.optimization_barrier(cost)  # computed twice, it could round two ways and equal no minimum
-        return jnp.where(self.usable & (cost == cost.min()), self.tiebreak, NO_RANK).min() & (2**INDEX_BITS - 1)
+        rank = jnp.where(self.usable & (cost == cost.min()), self.tiebreak, NO_RANK).min()
+
+        def first_lowest() -> Array:
+            """XLA may compute a cost twice and round it in two ways, so that none equals the minimum."""
+            return jnp.where(self.usable.any() & (cost == cost).all(), cost.argmin().astype(rank.dtype), rank)
+
+        return jax.lax.cond(rank == NO_RANK, first_lowest, lambda: rank) & (2**INDEX_BITS - 1)  # type: ignore[no-any-return]
 
 
 Act = Callable[[Any, Any, Observation, Array], tuple[Any, Array]]

@@ -1,6 +1,5 @@
 """Routers for replicas of a language model. They know prompts and what servers publish, and no output's length."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -24,9 +23,11 @@ def _uncached(seen: Observation) -> Array:
 
 def _lowest(cost: Array, seen: Observation) -> Array:
     """Ties go to the fewest unfinished requests for each slot, then to the fastest replica, then to the largest."""
-    tied = seen.usable
-    for order in cost, _real(seen.unfinished) / _real(seen.slots), -seen.speed, -_real(seen.kv_tokens):
-        order = jax.lax.optimization_barrier(jnp.where(tied, order, jnp.inf))  # so that it is rounded only once
+    cost = jnp.where(seen.usable, cost, jnp.inf)
+    # XLA may compute a cost twice and round it in two ways, so that none equals the minimum.
+    tied = seen.usable & ((cost == cost.min()) | (jnp.arange(len(cost)) == cost.argmin()))
+    for order in _real(seen.unfinished) / _real(seen.slots), -seen.speed, -_real(seen.kv_tokens):
+        order = jnp.where(tied, order, jnp.inf)
         tied &= order == order.min()
     return seen.lowest(jnp.where(tied, 0, 1))
 
