@@ -1,4 +1,4 @@
-"""The simplest rival of the selectors, for `eval/reproduce.py --selector`: a table that reads no size."""
+"""The simplest rival of the selectors: a table that reads no size. `eval/reproduce.py` runs it beside them."""
 
 from collections.abc import Callable
 from typing import Any

@@ -27,8 +27,6 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "exploring": ("default", {"greedy": 0.9, "final_greedy": 0.9}),  # as the DQN of the authors' code
 }
 IMITATION_WEIGHTS = (0.0, 0.01, 0.1, 1.0)  # with 0, AIRL is Dueling-DQN; the paper's is 0.01
-NETWORKS = ("dn1", "dn2", "dn3")
-CLASSIFIER = "dn3-classifier"  # DN3 with the paper's loss
 
 
 def train_learner(
@@ -58,7 +56,8 @@ def train_imitators(
     )
 
 
-def train_network(network: str, train: jaxsched.Examples, test: jaxsched.Examples, seeds: int, out: Path) -> Any:
-    """DN1, DN2, DN3 or the classifier, with the default settings. `test` only adds learning curves."""
-    model, loss = ("dn3", "classification") if network == CLASSIFIER else (network, "regret")
+def train_network(
+    model: str, loss: str, train: jaxsched.Examples, test: jaxsched.Examples, seeds: int, out: Path
+) -> Any:
+    """DN1, DN2 or DN3 with the default settings. `test` only adds learning curves."""
     return jaxsched.train_selector(train, model, loss=loss, seeds=seeds, test=test, out=out, resume=True)

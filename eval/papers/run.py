@@ -55,7 +55,8 @@ class Run:
         settings["jaxsched"] = jaxsched.__version__
         settings |= {name: version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
         settings["jaxsched_code"] = digest_of([*package.rglob("*.py"), *package.rglob("*.safetensors")])
-        settings["experiment_code"] = digest_of([*measuring, root / "train/papers.py"])
+        recipes = root / "train/papers.py", root / "train/lookup_selector.py"
+        settings["experiment_code"] = digest_of([*measuring, *recipes])
         return dict(json.loads(json.dumps(settings)))
 
     @property

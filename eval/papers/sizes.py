@@ -10,7 +10,7 @@ SWEPT_RULES = ("random", "round-robin", "earliest", "suitable", "sensible", "ear
 
 @dataclass(frozen=True)
 class Size:
-    """The defaults are the papers' own, but for those that docs/reproduce.md lists as smaller."""
+    """The defaults are the papers' own, where they give one."""
 
     name: str = "full"
     dispatch_seeds: int = 8
@@ -24,18 +24,17 @@ class Size:
     rules: tuple[str, ...] = jaxsched.POLICIES  # in the picture of success rate against response time
     ex0_instances: int = 3
     ex0_tasks: int = 10_000
-    ex0_nodes: tuple[int, ...] = (100,)
-    ex0_subsystems: tuple[int, ...] = (1, 5, 10, 50)
+    ex0_nodes: tuple[int, ...] = (100, 200)
+    ex0_subsystems: tuple[int, ...] = (1, 5, 10, 25, 50)
     ex0_generations: int = 600
     pool: tuple[str, ...] = tuple(jaxsched.ALGORITHMS)
     work_units: tuple[float, ...] = (1.0, 0.001)
     selector_seeds: int = 5
     labelled: int = 22_000  # instances; with five draws of weights, the paper's 100,000 + 10,000 examples
     ex1: tuple[int, int] = (100, 25)  # time partitions, and subsystems in each
-    ex1_shifted: tuple[int, int] = (40, 25)
     ex2: tuple[int, int] = (100, 200)
     ex2_varied: tuple[int, int] = (10, 200)
-    ex3: tuple[int, int] = (40, 100)
+    ex3: tuple[int, int] = (40, 200)
     budget_instances: int = 500
 
 
@@ -54,7 +53,6 @@ QUICK = replace(
     selector_seeds=3,
     labelled=2200,
     ex1=(10, 25),
-    ex1_shifted=(10, 25),
     ex2=(20, 100),
     ex2_varied=(5, 50),
     ex3=(10, 50),
@@ -82,7 +80,6 @@ TINY = replace(
     work_units=(1.0,),
     labelled=110,
     ex1=(2, 10),
-    ex1_shifted=(2, 10),
     ex2=(2, 10),
     ex2_varied=(2, 10),
     ex3=(2, 10),

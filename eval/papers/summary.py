@@ -25,9 +25,10 @@ PAIRED: dict[str, tuple[str, Sequence[object]]] = {
     "airl-tuning": ("method", ("dqn",)),
     "hccms-training": ("method", ("dn3",)),
     "hccms-ex0": ("subsystems", (1,)),
-    "hccms-ex1": ("method", ("dn3", "vbs")),
+    "hccms-ex1": ("method", ("dn3", "dn3-plain", "vbs")),
     "hccms-ex2": ("method", ("model1", "vbs")),
-    "hccms-ex3": ("method", ("dn3", "model1", "model2", "model3", "vbs")),
+    "hccms-ex3": ("method", ("dn3", "dn3-plain", "model1", "model2", "model3", "vbs")),
+    "hccms-capacities": ("method", ("dn3", "model1", "vbs")),
     "hccms-budget": ("method", ("dn3", "vbs")),
 }
 
