@@ -1,171 +1,205 @@
-"""The pictures of the HCCMS paper's experiments. Those of selectors have a row for each work unit."""
+"""The pictures of the HCCMS paper's experiments. A curve shows a few methods, and the dots of totals show all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import partial
+from string import ascii_lowercase
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from figures.drawing.results import Results, where
-from figures.drawing.style import Looks, Pictures, dots, finish, in_order, label, level, lines, log_beyond, panels
+from figures.drawing.style import LOOKS, Looks, Pictures, dots, finish, in_order, label, level, lines, panels
 
 SCENARIOS = {
-    "usual": "2-20 nodes, to 100 tasks",
-    "larger": "2-50 nodes, to 200 tasks",
-    "tasks-200": "up to 200 tasks",
-    "mixture": "mixed, 2-90 nodes",
+    "usual": "2-20 nodes",
+    "larger": "2-50 nodes, 200 tasks",
+    "tasks-200": "200 tasks",
+    "mixture": "2-90 nodes, mixed",
     "triangular": "triangular counts",
 }
 ABOVE = "log cost above the oracle's (%)"
 FAR_BEHIND = ("rs", "rrs", "gs", "sbs", "sfs")
+LEAST_PERCENT = 0.02  # where a logarithmic axis ends, however close to the oracle a method comes
 
 
 def scenario_name(scenario: str) -> str:
     return SCENARIOS.get(scenario, f"{scenario.removeprefix('nodes-')} nodes")
 
 
-def _grid(
-    table: pd.DataFrame, columns: int, width: float
-) -> tuple[Figure, Iterator[tuple[np.ndarray, str, pd.DataFrame]]]:
-    units = table.groupby("work_unit", sort=False)
-    figure, grid = panels(len(units), columns, 1.1 + 3.2 * len(units), width)
-    return figure, ((row, f"Work unit {unit:g}", rows) for row, (unit, rows) in zip(grid, units, strict=True))
+def _letters() -> Iterator[str]:
+    return (f"({letter})" for letter in ascii_lowercase)
 
 
-def _above_oracle(axes: Axes, table: pd.DataFrame, x: str, looks: Looks) -> None:
-    """The axes need their labels first."""
-    least = table[x].map(where(table, method="oracle").set_index(x)["mean"])
+def _only(table: pd.DataFrame, methods: Collection[str]) -> pd.DataFrame:
+    """These methods, and any that the user added."""
+    return table[table["method"].isin(methods) | ~table["method"].isin(list(LOOKS))]
+
+
+def _above_oracle(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Costs as percentages above the oracle's, which has the same `keys`."""
+    least = table[keys].merge(where(table, method="oracle"), how="left", on=keys)["mean"].to_numpy()
     above = table.assign(mean=100 * (table["mean"] / least - 1), ci=100 * table["ci"] / least)
-    lines(axes, above[above["method"] != "oracle"], x, looks)
-    log_beyond(axes, 0.1)
-    axes.set_ylim(0, 1.5 * above["mean"].max() + 0.1)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return above[above["method"] != "oracle"]
 
 
-def _totals_above_oracle(axes: Axes, table: pd.DataFrame, looks: Looks) -> None:
+def _curves(table: pd.DataFrame, methods: Collection[str]) -> pd.DataFrame:
+    return _only(_above_oracle(where(table, metric="cost"), ["scenario", "work_unit", "partition"]), methods)
+
+
+def _totals(table: pd.DataFrame) -> pd.DataFrame:
+    """With the regret's interval, which unlike the total's is paired with the oracle."""
+    totals = where(table, metric="total_cost").assign(ci=where(table, metric="regret")["ci"].to_numpy())
+    return _above_oracle(totals, ["scenario", "work_unit"]).query("method != 'single-best'")
+
+
+def _percent_axis(axes: Axes, which: str, percents: pd.Series) -> None:
+    low = max(percents.min() / 1.6, LEAST_PERCENT)
+    high = max(percents.max() * 1.6, 10 * low)
+    axes.set(**{f"{which}scale": "log", f"{which}lim": (low, high)})
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_locator(LogLocator(subs=(1,) if high > 50 * low else (1, 3)))
+    axis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+
+
+def _draw_curves(axes: Axes, curves: pd.DataFrame, looks: Looks, title: str) -> None:
+    lines(axes, curves, "partition", looks)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    label(axes, title, "time partition", "")
+
+
+def _draw_totals(axes: Axes, totals: pd.DataFrame, looks: Looks, title: str) -> None:
     """A row for each method, so that none hides another."""
-    least = where(table, metric="total_cost", method="oracle")["mean"].item()
-    ordered = in_order(where(table, metric="regret").query("method != 'oracle'"), looks)
+    ordered = in_order(totals, looks)
     for place, (look, own) in enumerate(ordered):
-        dots(axes, look, 100 * own["mean"] / least, [place], xerr=100 * own["ci"] / least)
-    axes.set_yticks(range(len(ordered)), [look.label.partition(",")[0] for look, _ in ordered])
-    axes.set(xlim=(0, None), ylim=(len(ordered) - 0.5, -0.5))
-    label(axes, f"All {table['partitions'].iloc[0]} partitions", ABOVE, "")
+        dots(axes, look._replace(label="_"), own["mean"].clip(lower=LEAST_PERCENT), [place], xerr=own["ci"])
+    axes.set_yticks(range(len(ordered)), [look.label for look, _ in ordered])
+    axes.set_ylim(len(ordered) - 0.5, -0.5)
+    label(axes, title, "", "")
 
 
 def training(results: Results, looks: Looks) -> Figure:
-    table = results["hccms-training"]
-    figure, units = _grid(table, 3, 12)
-    for (loss, train, test), unit, rows in units:
-        curves, final = rows[rows["epoch"].notna()], where(rows, metric="accuracy")
-        for axes, metric in ((loss, "loss"), (train, "train_accuracy"), (test, "test_accuracy")):
-            lines(axes, where(curves, metric=metric), "epoch", looks)
-        for look, own in in_order(final[~final["method"].isin([*FAR_BEHIND, "single-best", *curves["method"]])], looks):
+    table, letters = results["hccms-training"], _letters()
+    units = table.groupby("work_unit", sort=False)
+    figure, grid = panels(len(units), 3, 0.7 + 1.9 * len(units))
+    for (loss, train, test), (unit, rows) in zip(grid, units, strict=True):
+        curves = _only(rows[rows["epoch"].notna()], ("dn1", "dn2", "dn3", "dn3-plain"))
+        for axes, metric, y_label in (
+            (loss, "loss", "training loss"),
+            (train, "train_accuracy", "training accuracy"),
+            (test, "test_accuracy", "test accuracy"),
+        ):
+            shown = curves[curves["method"] != "dn3-plain"] if axes is loss else curves  # its loss is another quantity
+            lines(axes, where(shown, metric=metric), "epoch", looks)
+            label(axes, f"{next(letters)} Work unit {unit:g}", "epochs", y_label)
+        for look, own in in_order(_only(where(rows, metric="accuracy"), ("vbs",)), looks):
             level(test, look, own["mean"].item())
         train.sharey(test)
         test.autoscale()
-        label(loss, f"{unit}: training loss", "epochs", "loss (each has its own scale)")
-        for axes, name in ((train, "training"), (test, "test")):
-            label(axes, f"{name.capitalize()} accuracy", "epochs", "accuracy (share of choices)")
     return finish(figure, table, looks)
 
 
 def subsystems(results: Results, looks: Looks) -> Figure:
-    table = results["hccms-ex0"]
+    table, letters = results["hccms-ex0"], _letters()
     systems = table.groupby("nodes")
-    figure, grid = panels(len(systems), 2, 1 + 2 * len(systems))
+    figure, grid = panels(len(systems), 2, 0.7 + 1.9 * len(systems))
     for (work, makespan), (nodes, rows) in zip(grid, systems, strict=True):
-        for axes, metric, unit in (
-            (work, "work", "counted work (evaluations)"),
-            (makespan, "makespan", "makespan (min)"),
-        ):
+        for axes, metric, unit in ((work, "work", "counted work"), (makespan, "makespan", "makespan (min)")):
             lines(axes, where(rows, metric=metric), "subsystems", looks)
-            label(axes, f"{nodes} nodes: {metric}", "subsystems, log scale", unit)
+            label(axes, f"{next(letters)} {nodes} nodes", "subsystems", unit)
             axes.set_xscale("log")
             axes.set_xticks(counts := rows["subsystems"].unique(), counts)
             axes.set_xticks([], minor=True)
-        work.set(yscale="log", ylabel=f"{work.get_ylabel()}, log scale")
-        bound = where(rows, metric="lower_bound")["mean"].iloc[0]
-        makespan.axhline(bound, color="black", linestyle=":", label="Lower bound of the whole system")
+        work.set_yscale("log")
         makespan.set_ylim(0)
     return finish(figure, table, looks)
 
 
-def against_baselines(experiment: str, title: str, shown: int, results: Results, looks: Looks) -> Figure:
-    table = where(results[experiment], scenario="usual")
-    figure, units = _grid(table, 3, 13)
-    for (each, above, total), unit, rows in units:
-        first = rows[rows["partition"] <= shown]
-        lines(each, first, "partition", looks)
-        each.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        label(each, f"{unit}: each partition", "time partition", "sum of ln(1 + U)")
-        label(above, "The same, from the oracle", "time partition", ABOVE)
-        _above_oracle(above, first, "partition", looks)
-        ordered = in_order(where(rows, metric="total_cost"), looks)
-        for place, (look, own) in enumerate(ordered):
-            bar = total.barh(place, own["mean"], xerr=own["ci"], color=look.color)
-            total.bar_label(bar, fmt="{:,.0f}", padding=3, fontsize=8)
-        total.set_yticks(range(len(ordered)), [look.label.partition(",")[0] for look, _ in ordered])
-        total.invert_yaxis()
-        total.margins(x=0.18)
-        total.xaxis.set(major_locator=MaxNLocator(4), major_formatter=StrMethodFormatter("{x:,.0f}"))
-        label(total, f"All {rows['partitions'].iloc[0]} partitions", "sum of ln(1 + U)", "")
+def against_baselines(experiment: str, selector: str, partitions: int, results: Results, looks: Looks) -> Figure:
+    """The first `partitions` one by one, and the total of all."""
+    table, letters = where(results[experiment], scenario="usual"), _letters()
+    curves = _curves(table[table["partition"] <= partitions], (selector, "vbs", "sfs", "rs"))
+    units, totals = table["work_unit"].unique(), _totals(table)
+    figure, grid = panels(len(units), 2, 0.7 + 2.1 * len(units), width_ratios=(3, 2))
+    for (each, total), unit in zip(grid, units, strict=True):
+        _draw_curves(each, where(curves, work_unit=unit), looks, f"{next(letters)} Work unit {unit:g}")
+        _percent_axis(each, "y", curves["mean"])
+        each.set_ylabel(ABOVE)
+        title = f"{next(letters)} All {table['partitions'].iloc[0]} partitions"
+        _draw_totals(total, where(totals, work_unit=unit), looks, title)
+        _percent_axis(total, "x", totals["mean"])
+        total.set_xlabel(ABOVE)
     return finish(figure, table, looks)
 
 
-def _scenarios(row: np.ndarray, unit: str, table: pd.DataFrame, scenarios: Sequence[str], looks: Looks) -> None:
-    for axes, scenario in zip(row, scenarios, strict=True):
-        label(axes, f"{unit}: {scenario_name(scenario)}", "time partition", ABOVE if axes is row[0] else "")
-        _above_oracle(axes, where(table, metric="cost", scenario=scenario), "partition", looks)
+def _curves_by_scenario(grid: np.ndarray, curves: pd.DataFrame, looks: Looks) -> None:
+    """A row for each work unit, and from the left a panel for each scenario."""
+    for number, (row, (unit, rows)) in enumerate(zip(grid, curves.groupby("work_unit", sort=False), strict=True)):
+        letters = ascii_lowercase[number * len(row) :]
+        for axes, letter, (scenario, own) in zip(row, letters, rows.groupby("scenario", sort=False), strict=False):
+            _draw_curves(axes, own, looks, f"({letter}) {scenario_name(str(scenario))}")
+        row[0].set_ylabel(f"Work unit {unit:g}\n{ABOVE}")
 
 
 def shifted(results: Results, looks: Looks) -> Figure:
-    table = results["hccms-ex1"]
-    figure, units = _grid(table, 4, 13)
-    for row, unit, rows in units:
-        _scenarios(row[:3], unit, rows, ("nodes-10-30", "nodes-30-50", "nodes-50-70"), looks)
-        places = {scenario: place for place, scenario in enumerate(rows["scenario"].unique())}
-        # The regret's interval, unlike the total's, is paired with the oracle.
-        totals = where(rows, metric="total_cost").assign(ci=where(rows, metric="regret")["ci"].to_numpy())
-        _above_oracle(row[3], totals.assign(place=totals["scenario"].map(places)), "place", looks)
-        row[3].set_xticks(range(len(places)), [scenario_name(each).split()[0] for each in places], fontsize=8)
-        label(row[3], "All partitions", "nodes", "")
+    table, methods = results["hccms-ex1"], ("dn3", "dn3-plain", "vbs", "sfs")
+    curves = _curves(table[table["scenario"].isin(("nodes-10-30", "nodes-30-50", "nodes-50-70"))], methods)
+    units, totals = table["work_unit"].unique(), _only(_totals(table), methods)
+    figure, grid = panels(len(units), 4, 0.7 + 2.1 * len(units), sharey=True, width_ratios=(1, 1, 1, 1.6))
+    _curves_by_scenario(grid, curves, looks)
+    places = {scenario: place for place, scenario in enumerate(table["scenario"].unique())}
+    for axes, unit, letter in zip(grid[:, 3], units, ascii_lowercase[3::4], strict=False):
+        lines(axes, where(totals.assign(place=totals["scenario"].map(places)), work_unit=unit), "place", looks)
+        axes.set_xticks(range(len(places)), [scenario_name(each).split()[0].replace("-", "-\n") for each in places])
+        label(axes, f"({letter}) All {table['partitions'].iloc[0]} partitions", "nodes", "")
+    _percent_axis(grid[0, 0], "y", pd.concat([curves["mean"], totals["mean"]]))
     return finish(figure, table, looks)
 
 
 def varied(results: Results, looks: Looks) -> Figure:
     table = results["hccms-ex2"].query("scenario != 'usual'")
-    figure, units = _grid(table, 4, 13)
-    for row, unit, rows in units:
-        _scenarios(row, unit, rows, rows["scenario"].unique(), looks)
+    curves, units = _curves(table, ("model1", "vbs", "sfs", "rs")), table["work_unit"].nunique()
+    figure, grid = panels(units, 4, 0.7 + 2.1 * units, sharey=True)
+    _curves_by_scenario(grid, curves, looks)
+    _percent_axis(grid[0, 0], "y", curves["mean"])
     return finish(figure, table, looks)
 
 
 def models(results: Results, looks: Looks) -> Figure:
+    """A column for each scenario and work unit: some of the curves, and under them all the totals."""
     table = results["hccms-ex3"]
-    figure, units = _grid(table[~table["method"].isin([*FAR_BEHIND, "single-best"])], 4, 14)
-    for row, unit, rows in units:
-        _scenarios(row[::2], unit, rows, scenarios := rows["scenario"].unique(), looks)
-        for axes, scenario in zip(row[1::2], scenarios, strict=True):
-            _totals_above_oracle(axes, where(rows, scenario=scenario), looks)
-    return finish(figure, table, looks, 8)
+    curves = _curves(table, ("dn3", "model1", "model5", "vbs"))
+    totals = _totals(table[~table["method"].isin(FAR_BEHIND)])
+    cases = curves.groupby(["scenario", "work_unit"], sort=False)
+    figure, grid = panels(2, len(cases), 5.0, sharey="row")
+    for number, ((each, total), ((scenario, unit), own)) in enumerate(zip(grid.T, cases, strict=True)):
+        above, below = ascii_lowercase[number :: len(cases)][:2]
+        name = scenario_name(str(scenario)).partition(",")[0]
+        _draw_curves(each, own, looks, f"({above}) {name},\nwork unit {unit:g}")
+        title = f"({below}) All {table['partitions'].iloc[0]} partitions"
+        _draw_totals(total, where(totals, scenario=scenario, work_unit=unit), looks, title)
+        _percent_axis(total, "x", totals["mean"])
+        total.set_xlabel("above the oracle (%)")
+    _percent_axis(grid[0, 0], "y", curves["mean"])
+    grid[0, 0].set_ylabel(ABOVE)
+    return finish(figure, table, looks)
 
 
 def choices(results: Results, looks: Looks) -> Figure:
-    table = results["hccms-pool"]
-    figure, units = _grid(table, 1, 10)
-    for (axes,), unit, rows in units:
+    table, letters = results["hccms-pool"], _letters()
+    units = table.groupby("work_unit", sort=False)
+    figure, grid = panels(len(units), 1, 1.1 + 1.5 * len(units), sharex=True)
+    for (axes,), (unit, rows) in zip(grid, units, strict=True):
         places = {algorithm: place for place, algorithm in enumerate(rows["algorithm"].unique())}
         selectors = in_order(rows, looks)
         for (look, own), shift in zip(selectors, np.linspace(-0.15, 0.15, len(selectors)), strict=True):
             x = own["algorithm"].map(places) + shift
-            axes.vlines(x, 0, 100 * own["mean"], color=look.color)
+            axes.vlines(x, 0, 100 * own["mean"], color=look.color, linewidth=1)
             dots(axes, look, x, 100 * own["mean"])
         axes.set_xticks(range(len(places)), places, rotation=45, ha="right")
-        label(axes, unit, "", "share of choices (%)")
+        label(axes, f"{next(letters)} Work unit {unit:g}", "", "share of choices (%)")
     return finish(figure, table, looks)
 
 
@@ -173,9 +207,9 @@ PICTURES: Pictures = {
     "hccms-training": ("hccms-training", training),
     "hccms-pool": ("hccms-pool", choices),
     "hccms-ex0": ("hccms-ex0", subsystems),
-    "hccms-ex1": ("hccms-ex1", partial(against_baselines, "hccms-ex1", "HCCMS, Figure 7: trained selectors", 20)),
+    "hccms-ex1": ("hccms-ex1", partial(against_baselines, "hccms-ex1", "dn3", 20)),
     "hccms-ex1-shifted": ("hccms-ex1", shifted),
-    "hccms-ex2": ("hccms-ex2", partial(against_baselines, "hccms-ex2", "HCCMS, Figure 9: Model 1 from scratch", 100)),
+    "hccms-ex2": ("hccms-ex2", partial(against_baselines, "hccms-ex2", "model1", 100)),
     "hccms-ex2-varied": ("hccms-ex2", varied),
     "hccms-ex3": ("hccms-ex3", models),
 }

@@ -1,4 +1,4 @@
-"""The tables of the HCCMS paper's experiments."""
+"""The full table of each of the HCCMS paper's experiments."""
 
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import pandas as pd
 from figures.drawing.hccms import scenario_name
 from figures.drawing.results import Results, where
 from figures.drawing.style import Looks
-from figures.drawing.tables import PageTables, Tables, as_text, cells, joined, means, percent_over
+from figures.drawing.tables import Tables, as_text, cells, joined, means, percent_over
 
 # The percentages that HCCMS prints in its Tables 8 and 9.
 PRINTED = {
@@ -47,7 +47,8 @@ def selectors(against: str, usual: bool | None, name: str, results: Results, loo
     table, paired, other = results[name], where(results[f"{name}-paired"], against=against), looks[against].label
     if usual is not None:
         table, paired = (rows[(rows["scenario"] == "usual") == usual] for rows in (table, paired))
-    keys = ["scenario"] * ("scenario" in table and not usual) + ["budget"] * ("budget" in table)
+    keys = ["scenario"] * (not usual and "scenario" in table and table["scenario"].nunique() > 1)
+    keys += [key for key in ("table", "budget") if key in table]
     keys, logs = [*keys, "work_unit", "method"], where(paired, metric="mean_cost")
     columns = {
         "total log cost": means(where(table, metric="total_cost"), keys, 0),
@@ -62,6 +63,8 @@ def selectors(against: str, usual: bool | None, name: str, results: Results, loo
         columns["log cost in the paper (%)"] = pd.Series(
             {row: f"{PRINTED[name][row[1]]:+}" for row in rows if row[1] in PRINTED[name]}
         )
+    if "table" in table:
+        columns["capacity broken (%)"] = means(where(table, metric="broken_share"), keys, 2, 100)
     if "budget" in table:
         columns["metaheuristics chosen (%)"] = means(where(table, metric="metaheuristic_share"), keys, 1, 100)
     return _table(columns, looks)
@@ -69,6 +72,7 @@ def selectors(against: str, usual: bool | None, name: str, results: Results, loo
 
 TABLES: Tables = {
     "hccms-budget": ("hccms-budget", partial(selectors, "vbs", None)),
+    "hccms-capacities": ("hccms-capacities", partial(selectors, "vbs", None)),
     "hccms-training": ("hccms-training", partial(selectors, "dn3", None)),
     "hccms-ex0": ("hccms-ex0", subsystems),
     "hccms-ex1": ("hccms-ex1", partial(selectors, "dn3", True)),
@@ -77,4 +81,3 @@ TABLES: Tables = {
     "hccms-ex2-varied": ("hccms-ex2", partial(selectors, "model1", False)),
     "hccms-ex3": ("hccms-ex3", partial(selectors, "vbs", None)),
 }
-PAGE_TABLES: PageTables = {}

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter, SymmetricalLogLocator
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from figures.drawing.results import Results
@@ -56,15 +56,19 @@ LOOKS = {
     "mlpts": Look("MLPTS", "#D55E00", "o"),
     "ga-random": Look("GA", "#0072B2", "s"),
     "random": Look("Random", "#999999", "X", "--"),
+    "lower-bound": Look("Lower bound, so divided", "#000000", "", ":"),
     "dn3": Look("DN3", "#0072B2", "s"),
-    "dn3-classifier": Look("DN3, classification loss", "#D55E00", "o"),
     "dn2": Look("DN2", "#332288", "d"),
     "dn1": Look("DN1", "#56B4E9", "D"),
+    "dn3-plain": Look("Plain DN3", "#E69F00", "o"),
+    "dn1-plain": Look("Plain DN1", "#882255", "h"),
     "model1": Look("Model 1", "#D55E00", "o"),
     "model2": Look("Model 2", "#E69F00", "^"),
     "model3": Look("Model 3", "#CC79A7", "v"),
     "model4": Look("Model 4", "#882255", "<"),
     "model5": Look("Model 5", "#009E73", ">"),
+    "model5-plain": Look("Plain Model 5", "#117733", "p"),
+    "lookup": Look("Lookup table", "#CC6677", "H", "--"),
     "rs": Look("RS", "#999999", "X", "--"),
     "rrs": Look("RRS", "#999933", "x", "--"),
     "gs": Look("GS", "#44AA99", "1", "--"),
@@ -166,19 +170,6 @@ def log_scale(axes: Axes, which: str, values: pd.Series) -> None:
     axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     axis.set_minor_formatter(NullFormatter())
     axis.set_label_text(f"{axis.get_label_text()}, log scale")
-
-
-def log_beyond(axes: Axes, linear: float) -> None:
-    """A scale that is linear near zero and logarithmic beyond, for differences of very different sizes.
-
-    The linear part is shaded, and the axis says so; give the axis its label first.
-    """
-    axes.set_yscale("symlog", linthresh=linear, linscale=0.7)
-    axes.yaxis.set_major_locator(SymmetricalLogLocator(base=10, linthresh=linear, subs=(1, 3)))
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.axhspan(0, linear, color="black", alpha=0.05, linewidth=0)
-    if text := axes.get_ylabel():
-        axes.set_ylabel(f"{text}\nlinear to {linear:g} (shaded), then log")
 
 
 def finish(figure: Figure, table: pd.DataFrame, looks: Looks, columns: int = 6) -> Figure:
