@@ -15,7 +15,7 @@ import pandas as pd
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from figures.drawing import airl, airl_tables, hccms, hccms_page, hccms_tables, tables
+from figures.drawing import airl, airl_tables, hccms, hccms_page, hccms_tables, selectors_page, tables
 from figures.drawing.pages import with_tables
 from figures.drawing.results import read_results
 from figures.drawing.style import SETTINGS, looks_of
@@ -49,7 +49,8 @@ def draw(summary: Path, out: Path, experiments: Collection[str] = ()) -> None:
 
 def page_tables(paper: str) -> dict[str, Callable[[], pd.DataFrame]]:
     results = read_results(COMMITTED / paper)
-    return {name: partial(make, results) for name, make in PAGE_TABLES[paper].items()}
+    own = {name: partial(make, results) for name, make in PAGE_TABLES[paper].items()}
+    return {**own, **(selectors_page.TABLES if paper == "hccms" else {})}
 
 
 def keep(run: Path) -> list[str]:

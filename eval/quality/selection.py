@@ -2,8 +2,9 @@
 
     python -m eval.quality.selection --cache runs/selector-eval --shared ../shared [experiment ...]
 
-Each experiment writes eval/results/selector-NAME.csv. Labels and trained selectors stay in the cache, so a killed run
-goes on. The random forest needs the `bench` extra, and the scenarios the `aslib` extra.
+Each experiment writes eval/results/selector-NAME.csv, from which figures/draw_papers.py makes the manual's tables.
+Labels and trained selectors stay in the cache, so a killed run goes on. The random forest needs the `bench` extra, and
+the scenarios the `aslib` extra.
 """
 
 import argparse
@@ -16,21 +17,11 @@ import pandas as pd
 
 import jaxsched
 from eval.measuring import RESULTS
+from eval.papers.summary import half_width
+from train.lookup_selector import lookup
 
 PROBLEMS = ("makespan", "unrelated-makespan", "load-balance", "bin-packing", "unrelated-balance")
 WORK_UNITS = (1.0, 0.001)
-BASELINES = ["rs", "gs", "rrs", "sbs", "vbs", "sfs"]
-COLUMNS = ["seeds", "total_cost", "total_cost_ci", "regret", "gap_closed", "gap_closed_ci", "accuracy"]
-SUBSYSTEMS = 200
-
-
-def paper_labels(flags: argparse.Namespace) -> Any:
-    return jaxsched.label_pool(22_000, flags.cache / "paper")
-
-
-def trained(flags: argparse.Namespace, model: str, unit: float) -> Any:
-    train, test = paper_labels(flags).split(unit)
-    return jaxsched.train_selector(train, model, test=test, out=flags.cache / f"{model}-{unit:g}", resume=True)
 
 
 def forest(train: jaxsched.Examples) -> Callable[[Any], np.ndarray]:
@@ -59,40 +50,23 @@ def forest(train: jaxsched.Examples) -> Callable[[Any], np.ndarray]:
 
 
 def supervised(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
-    """DN3 against the baselines and a random forest: 100,000 training and 10,000 test examples."""
+    """DN3 against a random forest and a lookup table: 100,000 training and 10,000 test examples."""
     for unit in WORK_UNITS:
-        train, test = paper_labels(flags).split(unit)
-        by_forest = forest(train)(test)
-        entries = {"dn3": trained(flags, "dn3", unit), "forest": lambda _, choices=by_forest: choices}
-        report = jaxsched.compare_selectors(test, entries, past=train, subsystems=len(test))
-        summary, balance = report.summary()[COLUMNS], test.problems == PROBLEMS.index("load-balance")
-        summary.loc["forest", ["seeds", "total_cost_ci", "gap_closed_ci"]] = 1, np.nan, np.nan
-        regrets = {name: report.paid(name) - report.paid("oracle") for name in summary.index.drop("oracle")}
-        summary["load_balance_share_of_regret"] = {name: x[:, balance].sum() / x.sum() for name, x in regrets.items()}
-        yield summary.reset_index().assign(work_unit=unit)
-
-
-def online_summary(report: Any, unit: float) -> pd.DataFrame:
-    """With the partition from which a selector's mean over seeds stays under every baseline's."""
-    costs = report.by_partition().groupby(["partition", "selector"])["cost"].mean().unstack()
-    behind = costs.ge(costs[BASELINES].min(axis=1), axis=0)
-    summary = report.summary()[[*COLUMNS, "runs_per_decision"]]
-    last_behind = behind.mul(costs.index, axis=0).max()
-    summary["partitions"] = len(costs)
-    summary["ahead_from_partition"] = (last_behind + 1).where(last_behind < len(costs))
-    summary["cost_in_partition_10"] = costs.loc[10]
-    summary["partitions_ahead_from_10"] = (~behind.loc[10:]).sum()
-    return summary.reset_index().assign(work_unit=unit)
-
-
-def shift(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
-    """From 2 to 20 nodes, on which DN3 was trained, to 30 to 50: 20 partitions of 200 subsystems."""
-    labels = jaxsched.label_pool(20 * SUBSYSTEMS, flags.cache / "shifted", nodes=(30, 50), seed=1)
-    for unit in WORK_UNITS:
-        dn3 = trained(flags, "dn3", unit)
-        entries = {"dn3": dn3} | {f"model{i}": f"model{i}" for i in range(1, 6)}
-        stream = labels.examples(unit, draws=1)
-        yield online_summary(jaxsched.compare_selectors(stream, entries, pretrained=dn3, subsystems=SUBSYSTEMS), unit)
+        train, test = jaxsched.label_pool(22_000, flags.cache / "paper").split(unit)
+        dn3 = jaxsched.train_selector(train, "dn3", test=test, out=flags.cache / f"dn3-{unit:g}", resume=True)
+        entries = {"dn3": dn3, "forest": forest(train), "lookup": lookup.fit(train)}
+        report = jaxsched.compare_selectors(test, entries, past=train, subsystems=len(test), seeds=1)
+        least, balance = report.paid("oracle"), test.problems == PROBLEMS.index("load-balance")
+        gap, own = (report.paid("single-best") - least).mean(), report.paid("dn3-seeds")
+        instances = pd.factorize(test.instances)[0]
+        for name in ("dn3-seeds", "forest", "lookup", "vbs"):
+            paid = report.paid(name)
+            behind = (paid - own) / gap
+            by_instance = np.bincount(instances, behind.mean(axis=0)) / np.bincount(instances)
+            row = {"selector": name, "work_unit": unit, "gap_closed": 1 - (paid - least).mean() / gap}
+            row |= {"behind_dn3": behind.mean(), "behind_dn3_ci": half_width([behind.mean(axis=1), by_instance])}
+            row["load_balance_share_of_regret"] = (paid - least)[:, balance].sum() / (paid - least).sum()
+            yield pd.DataFrame([row | {"accuracy": (paid == least).mean()}])
 
 
 def aslib(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
@@ -116,7 +90,7 @@ def auto(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
         every += [each for file in files for each in jaxsched.read_instances(file, problem).values()]
     labels = jaxsched.label_pool(len(every), flags.cache / "public", generate=lambda _: every)
     outside = sum(bool(pick.outside) for pick in jaxsched.select_algorithms(every))
-    for unit in WORK_UNITS:
+    for unit in (*WORK_UNITS, 1e-6):  # at the last, the metaheuristics are affordable
         examples = labels.examples(unit, draws=100)
         sets = {PROBLEMS[i]: examples[examples.problems == i] for i in np.unique(examples.problems)} | {"all": examples}
         for name, rows in sets.items():
@@ -130,7 +104,7 @@ def auto(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
                 yield pd.DataFrame([row])
 
 
-EXPERIMENTS = {each.__name__: each for each in (supervised, shift, aslib, auto)}
+EXPERIMENTS = {each.__name__: each for each in (supervised, aslib, auto)}
 
 
 def main() -> None:
