@@ -18,7 +18,8 @@ from jaxsched.selection.selector import Selector, read_selector
 
 SHIPPED = Path(__file__).parent / "shipped"
 DEFAULT_WEIGHTS = (1.0, 0.001)
-WATCHED = {
+# The features whose training range is checked, with the words for a warning.
+RANGE_CHECKED = {
     "log_tasks": "the number of tasks",
     "log_nodes": "the number of nodes",
     "log_tasks_per_node": "the number of tasks per node",
@@ -59,7 +60,7 @@ def load_selector(folder: str | Path | None = None) -> Selector:
     return _shipped() if folder is None else read_selector(folder)
 
 
-def _outside(selector: Selector, features: np.ndarray, batches: Sequence[Instance]) -> list[tuple[str, ...]]:
+def _range_warnings(selector: Selector, features: np.ndarray, batches: Sequence[Instance]) -> list[tuple[str, ...]]:
     problems, names = problem_numbers(batches), selector.feature_names
     # A selector of the user's own table has one range for all problems.
     low, high = selector.ranges[problems * (selector.problem_names == PAPER_PROBLEMS)].transpose(1, 0, 2)
@@ -69,10 +70,10 @@ def _outside(selector: Selector, features: np.ndarray, batches: Sequence[Instanc
     for row in np.flatnonzero(np.concatenate([np.isfinite(b.capacity) & (not b.kind.packing) for b in batches])):
         notes[row] += ("the selector was trained without capacities on this problem, so its choice ignores this one",)
     for column, name in enumerate(names):
-        if words := WATCHED.get(name, None if name in FEATURES else name):
+        if words := RANGE_CHECKED.get(name, None if name in FEATURES else name):
             values = np.array([each[:, column] for each in (features, low, high)])
             for row in np.flatnonzero((values[0] < values[1] - 1e-9) | (values[0] > values[2] + 1e-9)):
-                logarithm = name in WATCHED and name.startswith("log_")
+                logarithm = name in RANGE_CHECKED and name.startswith("log_")
                 value, least, most = np.exp(values[:, row]) if logarithm else values[:, row]
                 span = f"{least:.4g} to {most:.4g}"
                 notes[row] += (f"{words} is {value:.6g}, outside the selector's training range, {span}",)
@@ -99,5 +100,5 @@ def select_algorithms(
     with devices.use(device):
         table = feature_table(batches, prices, features, selector.feature_names)
         choices = selector.choose(table, np.concatenate([usable(batch, pool) for batch in batches]))
-    notes = _outside(selector, table, batches)
+    notes = _range_warnings(selector, table, batches)
     return [Selection(selector.algorithms[i], note) for i, note in zip(choices.tolist(), notes, strict=True)]

@@ -32,9 +32,10 @@ SHAPE = (
     "large_items",
     "spare_bin",
 )
+# The counted work that costs as much as one unit of the objective: in all, and divided by the instance's counts.
 WORTH = ("log_worth", "log_worth_per_task", "log_worth_per_choice", "log_worth_per_node")
 FEATURES = (*PAPER_PROBLEMS, *SHAPE, *WORTH)
-BLOCK_SIZES = 2**17  # task sizes that are described at once, which fit a core's cache
+BLOCK_SIZES = 2**17  # how many task sizes are processed at once, so that they fit a core's cache
 WORTH_LIMIT = 25.0  # stands in for the infinite logarithm of a zero weight
 
 

@@ -105,12 +105,12 @@ def check_feasible(outcomes: Outcomes) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Every algorithm's objective and work on each instance. They hold for any weights; `labels[rows]` takes rows."""
+    """Every algorithm's objective and work on each instance, which no weight affects. `labels[rows]` takes rows."""
 
     algorithms: tuple[str, ...]
     instances: np.ndarray  # fingerprints
-    described: np.ndarray  # from `features.describe`
-    own_names: tuple[str, ...]  # of the user's features
+    described: np.ndarray  # the features that need no weights, from `features.describe`
+    own_names: tuple[str, ...]  # the names of the user's own features
     own: np.ndarray  # [instances, own_names]
     objective: np.ndarray  # [instances, algorithms]; NaN where an algorithm does not apply
     work: np.ndarray
@@ -140,8 +140,8 @@ class Labels:
         columns: dict[str, Any] = {name: np.concatenate([vars(part)[name] for part in parts]) for name in _BY_ROW}
         whole = replace(parts[0], **columns)
         problems = problems_of(whole.described)
-        member = problems[:, None] == np.arange(len(PAPER_PROBLEMS))
-        progress = (member.cumsum(axis=0)[member] - 0.5) / member.sum(axis=0)[problems]
+        in_problem = problems[:, None] == np.arange(len(PAPER_PROBLEMS))
+        progress = (in_problem.cumsum(axis=0)[in_problem] - 0.5) / in_problem.sum(axis=0)[problems]
         return whole[np.lexsort((problems, progress))]
 
     def __len__(self) -> int:

@@ -20,8 +20,8 @@ from jaxsched.selection.features import OwnFeatures
 from jaxsched.selection.labelling import Labels, as_batches, check_feasible, fingerprints, real_entries, usable
 
 KIND = "set of labels"
-CHUNK = 1000  # instances in a file, and in a run of the pool on a CPU
-ACCELERATOR_SIZES = 10**8  # task sizes in a run of the pool on an accelerator: about 110 chunks of the paper's
+CHUNK = 1000  # instances in one file; a CPU labels one chunk at a time
+ACCELERATOR_SIZES = 10**8  # task sizes that an accelerator labels at once: about 110 chunks of the paper's instances
 COUNTING = 2  # the version of the rule by which work is counted
 MAX_INSTANCES = 1_000_000
 
@@ -72,7 +72,7 @@ def _label(
     """Label and store these chunks, by their numbers, in one run of the pool."""
     seeds = [int(np.random.SeedSequence((seed, number)).generate_state(1)[0]) for number in chunks]
     for batch in (batch for chunk in chunks.values() for batch in chunk.batches):
-        usable(batch, pool)  # or refuse it
+        usable(batch, pool)  # raises an error if no algorithm applies to an instance
     results = run_pools([chunk.batches for chunk in chunks.values()], pool, seeds, progress=progress)
     for (number, (batches, path)), outcomes in zip(chunks.items(), results, strict=True):
         check_feasible(outcomes)

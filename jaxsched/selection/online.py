@@ -1,7 +1,7 @@
 """The DRL selector, which learns while it selects (HCCMS, Algorithms 5 and 6).
 
-Its choice and its update are pure functions whose random numbers the host draws beforehand. On recorded examples the
-driver scans them over the time partitions. A live system calls them in turn, and runs the chosen algorithms between.
+Choosing and updating are pure functions, whose random numbers NumPy draws beforehand. On recorded examples the training
+driver scans them over the time partitions. A live system alternates them, and runs the chosen algorithms in between.
 """
 
 from collections.abc import Callable
@@ -30,34 +30,34 @@ LEARNING_RATE = 0.001
 FINE_TUNING_RATE = 0.0003
 DELAY = 5  # partitions between copies of the delayed network
 MEMORY = 10_000  # decisions that long-term replay holds
-REPLAYED = 72  # of a batch's decisions come from that memory
+REPLAYED = 72  # how many of a batch's decisions are drawn from that memory
 CHUNK = 5  # partitions in one compiled loop
 
 
-class Switches(NamedTuple):
+class Variant(NamedTuple):
     pretrained: bool
     replay: bool
     joint: bool
 
 
 MODELS = {  # HCCMS, Table 5
-    "model1": Switches(pretrained=False, replay=False, joint=False),
-    "model2": Switches(pretrained=False, replay=True, joint=False),
-    "model3": Switches(pretrained=True, replay=False, joint=False),
-    "model4": Switches(pretrained=False, replay=True, joint=True),
-    "model5": Switches(pretrained=True, replay=True, joint=True),
+    "model1": Variant(pretrained=False, replay=False, joint=False),
+    "model2": Variant(pretrained=False, replay=True, joint=False),
+    "model3": Variant(pretrained=True, replay=False, joint=False),
+    "model4": Variant(pretrained=False, replay=True, joint=True),
+    "model5": Variant(pretrained=True, replay=True, joint=True),
 }
 
 
 class Experience(NamedTuple):
-    """A row for each decision."""
+    """Training data, with a row for each decision."""
 
     inputs: Any
-    regret: Any  # from the best algorithm that was run; NaN for the others
+    regret: Any  # the cost above that of the cheapest algorithm that was run; NaN for those that were not
     applicable: Any
 
 
-class State(NamedTuple):
+class OnlineState(NamedTuple):
     agents: tuple[Trainable, ...]  # the first decides; a second trains jointly
     delayed: Params
     memory: Experience  # the latest decisions, newest last; no rows without replay
@@ -104,23 +104,24 @@ def _descend(agent: Trainable, batches: Experience, by_reward: Array, rate: Scal
 @jax.jit
 def _replay(memory: Experience, decisions: Array, fresh: Experience, rows: Array) -> tuple[Experience, Experience]:
     """The memory with `fresh` appended, and the sampled `rows` of both, with regrets divided by their mean."""
-    known = jax.tree.map(lambda *parts: jnp.concatenate(parts), memory, fresh)
-    filled = jnp.arange(len(known.regret)) >= len(memory.regret) - decisions
-    unit, batches = jnp.nanmean(jnp.where(filled[:, None], known.regret, jnp.nan)), take(known, rows)
-    batches = batches._replace(regret=batches.regret / jnp.where(unit > 0, unit, 1))
-    return take(known, slice(len(fresh.regret), None)), batches
+    combined = jax.tree.map(lambda *parts: jnp.concatenate(parts), memory, fresh)
+    filled = jnp.arange(len(combined.regret)) >= len(memory.regret) - decisions
+    mean_regret = jnp.nanmean(jnp.where(filled[:, None], combined.regret, jnp.nan))
+    batches = take(combined, rows)
+    batches = batches._replace(regret=batches.regret / jnp.where(mean_regret > 0, mean_regret, 1))
+    return take(combined, slice(len(fresh.regret), None)), batches
 
 
 class Online(Learner):
     """Each subsystem uses the first agent's best-scored algorithm. The choices of its peers also run, as training data.
 
     The peers are each agent's greedy and sampled choices, the delayed network, a random and a fixed selector, and a
-    frozen pre-trained network if the switches use one.
+    frozen pre-trained network if the variant has one.
     """
 
-    switches: Switches = static()
+    variant: Variant = static()
     inputs: int = static()
-    fixed: Any  # [algorithms]: marks the fixed selector's choice
+    fixed: Any  # [algorithms]: a one-hot mask of the fixed selector's choice
     teachers: Params | None  # the pre-trained networks, along a first axis
 
     @classmethod
@@ -131,17 +132,17 @@ class Online(Learner):
 
     def draw_keys(self, random: Generator) -> list[np.ndarray]:
         """A key for each agent that starts from scratch."""
-        return [networks.draw_key(random) for _ in range(1 + self.switches.joint - self.switches.pretrained)]
+        return [networks.draw_key(random) for _ in range(1 + self.variant.joint - self.variant.pretrained)]
 
     def draw_noise(self, random: Generator, subsystems: int) -> np.ndarray:
         """[agents + 1, subsystems, algorithms]: Gumbel noise for each agent's policy, then the random selector's."""
         shape = subsystems, len(self.fixed)
-        return np.array([*random.gumbel(size=(1 + self.switches.joint, *shape)), random.random(shape)], np.float32)
+        return np.array([*random.gumbel(size=(1 + self.variant.joint, *shape)), random.random(shape)], np.float32)
 
     def draw_samples(self, random: Generator, subsystems: int, decisions: int) -> tuple[np.ndarray, np.ndarray]:
         """For each agent and gradient step: rows of memory and of the new decisions, and the kind of feedback."""
-        old, agents = MEMORY * self.switches.replay, []
-        for _ in range(1 + self.switches.joint):
+        old, agents = MEMORY * self.variant.replay, []
+        for _ in range(1 + self.variant.joint):
             rows = old + random.integers(subsystems, size=(STEPS, BATCH))
             if remembered := min(decisions, old):
                 rows[:, :REPLAYED] = random.integers(old - remembered, old + subsystems, size=(STEPS, REPLAYED))
@@ -151,35 +152,35 @@ class Online(Learner):
     def _teacher(self, index: Any) -> list[Params]:
         return [] if self.teachers is None else [take(self.teachers, index)]
 
-    def init(self, start: tuple[Array, list[Array]]) -> State:
+    def init(self, start: tuple[Array, list[Array]]) -> OnlineState:
         (teacher, keys), shape = start, (self.inputs, len(self.fixed))
         starts = self._teacher(teacher) + [networks.initial_params(key, networks.WIDTHS["dn3"], *shape) for key in keys]
-        inputs, regret = (jnp.zeros((MEMORY * self.switches.replay, width), jnp.float32) for width in shape)
+        inputs, regret = (jnp.zeros((MEMORY * self.variant.replay, width), jnp.float32) for width in shape)
         agents = tuple(Trainable(params, optax.adam(0.0).init(params)) for params in starts)
-        return State(agents, starts[0], Experience(inputs, regret, regret > 0), jnp.int32(0), jnp.int32(0))
+        return OnlineState(agents, starts[0], Experience(inputs, regret, regret > 0), jnp.int32(0), jnp.int32(0))
 
     @jax.jit
-    def choose(self, state: State, teacher: Any, inputs: Any, applicable: Any, noise: Any) -> tuple[Array, Array]:
+    def choose(self, state: OnlineState, teacher: Any, inputs: Any, applicable: Any, noise: Any) -> tuple[Array, Array]:
         """Each subsystem's algorithm, and a mask of all that the peers choose."""
         picks = []
         for agent, gumbel in zip(state.agents, noise, strict=False):
             logits = jnp.where(applicable, networks.scores(agent.params, inputs), -jnp.inf)
-            favourites = logits == logits.max(axis=1, keepdims=True)  # an untrained network ties on all
-            picks += [best_allowed(gumbel, favourites), best_allowed(logits + gumbel, applicable)]
+            best_scored = logits == logits.max(axis=1, keepdims=True)  # an untrained network ties on all
+            picks += [best_allowed(gumbel, best_scored), best_allowed(logits + gumbel, applicable)]
         frozen = [networks.scores(params, inputs) for params in (state.delayed, *self._teacher(teacher))]
         picks += [best_allowed(values, applicable) for values in (*frozen, noise[-1], self.fixed[None])]
         return picks[0], jax.nn.one_hot(jnp.stack(picks), len(self.fixed), dtype=bool).any(axis=0)
 
-    def learn(self, state: State, fresh: Experience, samples: tuple[Any, Any]) -> State:
+    def learn(self, state: OnlineState, fresh: Experience, samples: tuple[Any, Any]) -> OnlineState:
         (rows, by_reward), agents = samples, []
         memory, batches = _replay(state.memory, state.decisions, fresh, rows)
         for index, agent in enumerate(state.agents):
-            rate = FINE_TUNING_RATE if self.switches.pretrained and index == 0 else LEARNING_RATE
+            rate = FINE_TUNING_RATE if self.variant.pretrained and index == 0 else LEARNING_RATE
             agents.append(_descend(agent, take(batches, index), by_reward[index], np.float32(rate)))
         delayed = optax.tree.where((state.partitions + 1) % DELAY == 0, agents[0].params, state.delayed)
-        return State(tuple(agents), delayed, memory, state.decisions + len(fresh.regret), state.partitions + 1)
+        return OnlineState(tuple(agents), delayed, memory, state.decisions + len(fresh.regret), state.partitions + 1)
 
-    def update(self, state: State, step: Array, batch: RecordedPartition) -> tuple[State, Metrics]:
+    def update(self, state: OnlineState, step: Array, batch: RecordedPartition) -> tuple[OnlineState, Metrics]:
         inputs, regret, applicable = batch.outcomes
         choices, tried = self.choose(state, batch.teacher, inputs, applicable, batch.noise)
         paid = batch.least_cost + jnp.take_along_axis(regret, choices[:, None], axis=1)[:, 0]
@@ -190,12 +191,12 @@ class Online(Learner):
     def logged(self, choices: Array, runs: Array, paid: Array) -> Metrics:
         return {"paid_cost": paid.mean(), "runs_per_decision": runs.mean()}
 
-    def weights(self, state: State) -> Params:
+    def weights(self, state: OnlineState) -> Params:
         return state.agents[0].params
 
 
 class LoggingOnline(Online):
-    """The same, logging every decision."""
+    """The DRL selector, logging every decision instead of each partition's means."""
 
     def logged(self, choices: Array, runs: Array, paid: Array) -> Metrics:
         return {"choices": choices, "runs": runs}
@@ -270,31 +271,33 @@ def decide_in_order(
             learner.draw_keys(random)  # skip the draws that `init` made from the same generator
         return np.arange(first, min(first + subsystems, len(examples))), random
 
-    shape = seeds, partitions + -partitions % CHUNK, subsystems  # whole chunks compile once
+    shape = seeds, partitions + -partitions % CHUNK, subsystems  # padded, so that all chunks have one shape
     log = driver.train([_cohort(learner, examples, scaler, shape, lambda i: default_rng((seed, i, 3, 0)), partition)])
     choices, runs = (log.history[name].reshape(seeds, -1)[:, : len(examples)] for name in ("choices", "runs"))
     return choices.astype(int), float(runs.mean())
 
 
-class Live(NamedTuple):
+class LiveState(NamedTuple):
+    """What the selector keeps between the partitions of a live system."""
+
     learner: Online
     scaler: Scaler
-    state: State
+    state: OnlineState
 
 
 def drl_strategy(model: str, algorithms: tuple[str, ...], pretrained: Selector | None) -> Strategy:
     """The selector for partitions that come one at a time. It starts from the first of the `pretrained` networks."""
 
-    def init(requests: Requests, random: Generator) -> Live:
+    def init(requests: Requests, random: Generator) -> LiveState:
         scaler = _first_scaler(model, pretrained, requests.features)
         learner = jax.device_put(Online.of(model, algorithms, scaler, pretrained))
-        return Live(learner, scaler, jax.jit(Online.init)(learner, (0, learner.draw_keys(random))))
+        return LiveState(learner, scaler, jax.jit(Online.init)(learner, (0, learner.draw_keys(random))))
 
-    def select(live: Live, requests: Requests, random: Generator) -> tuple[np.ndarray, np.ndarray]:
+    def select(live: LiveState, requests: Requests, random: Generator) -> tuple[np.ndarray, np.ndarray]:
         noise = live.learner.draw_noise(random, len(requests.features))
         return live.learner.choose(live.state, 0, live.scaler(requests.features), requests.applicable, noise)
 
-    def update(live: Live, requests: Requests, feedback: Feedback, random: Generator) -> Live:
+    def update(live: LiveState, requests: Requests, feedback: Feedback, random: Generator) -> LiveState:
         fresh = Experience(live.scaler(requests.features), np.float32(regrets(feedback.costs)), requests.applicable)
         samples = live.learner.draw_samples(random, len(requests.features), int(live.state.decisions))
         return live._replace(state=live.learner.learn(live.state, fresh, samples))

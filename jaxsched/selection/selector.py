@@ -19,7 +19,7 @@ from jaxsched.selection.scaling import Scaler
 KIND = "selector"
 WEIGHTS = "selector.safetensors"
 BLOCK = 512  # rows in a call, so that any number of rows needs one of two compiled shapes
-ROWS_PER_CORE = 2**14  # up to which a CPU is done before an accelerator has compiled
+ROWS_PER_CORE = 2**14  # with fewer, the CPU finishes before an accelerator would have compiled
 
 
 def _block_scores(params: Params, inputs: np.ndarray) -> np.ndarray:

@@ -19,18 +19,18 @@ from jaxsched.selection.scaling import Scaler
 EPOCHS = 12
 WEIGHT_DECAY = 0.3
 WARM_UP = 0.05  # the share of the steps in which the learning rate rises
-LEAST_STEPS = 400  # so a small table gets more passes than `epochs`
+MIN_STEPS = 400  # a small table gets more passes than `epochs` to reach this
 SMALL_TABLE = 10_000  # rows
 
 
-class Recipe(NamedTuple):
+class Hyperparameters(NamedTuple):
     batch: int
     chunk: int  # steps in one compiled loop
     learning_rate: float
     noise: float  # added to the inputs, so that a network cannot learn a small table by heart
 
 
-SMALL, LARGE = Recipe(64, 50, 0.002, 0.2), Recipe(256, 200, 0.004, 0.0)
+SMALL, LARGE = Hyperparameters(64, 50, 0.002, 0.2), Hyperparameters(256, 200, 0.004, 0.0)
 
 
 def regret_loss(logits: Row, regret: Row, applicable: Mask) -> Scalar:
@@ -105,7 +105,7 @@ def supervised_cohort(
         inputs, regret = inputs[informative], regret[informative] / np.nanmean(regret[informative])
     count = len(regret)
     batch, chunk, rate, noise = SMALL if count < SMALL_TABLE else LARGE
-    updates = chunk * -(-max(epochs * count, LEAST_STEPS * batch) // (batch * chunk))
+    updates = chunk * -(-max(epochs * count, MIN_STEPS * batch) // (batch * chunk))
 
     @lru_cache(maxsize=2 * seeds)
     def order(index: int, epoch: int) -> np.ndarray:

@@ -28,7 +28,7 @@ from jaxsched.selection.selector import KIND, WEIGHTS, Selector, feature_ranges,
 from jaxsched.selection.supervised import EPOCHS, LOSSES, supervised_cohort
 
 PRETRAINING = "pretraining.safetensors"
-WATCHED_ROWS = 2048  # of the training and of the test examples, for the learning curves
+CURVE_ROWS = 2048  # how many training and test examples the learning curves are measured on
 MAX_SEEDS = 100
 
 
@@ -70,9 +70,9 @@ def _accuracy_and_regret(params: Params, inputs: Array, regret: Array) -> tuple[
     return (paid == 0).mean(), paid.mean()
 
 
-def _with_curves(cohort: Cohort, scaler: Scaler, watched: Mapping[str, Examples]) -> Cohort:
+def _with_curves(cohort: Cohort, scaler: Scaler, curve_sets: Mapping[str, Examples]) -> Cohort:
     """The cohort, logging also its accuracy and regret on the first rows of each of these examples."""
-    samples = {name: examples[:WATCHED_ROWS] for name, examples in watched.items()}
+    samples = {name: examples[:CURVE_ROWS] for name, examples in curve_sets.items()}
     tables = {name: (scaler(rows.features), np.float32(regrets(rows.costs))) for name, rows in samples.items()}
 
     def evaluate(weights: Params, steps: range) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def fit(
         return read_selector(folder)
     if test is not None and (test.algorithms, test.feature_names) != (examples.algorithms, examples.feature_names):
         raise InputError("the test examples have other algorithms or features than the training examples")
-    watched = {name: rows for name, rows in (("train", examples), ("test", test)) if curves and rows is not None}
+    curve_sets = {name: rows for name, rows in (("train", examples), ("test", test)) if curves and rows is not None}
     names = examples.algorithms, examples.feature_names, examples.problem_names
     check_pretrained(config, pretrained, *names[:2])
     # All seeds share one scaler, which is fitted to the features alone.
@@ -112,7 +112,7 @@ def fit(
             shape = config.seeds, config.partitions, config.subsystems
             cohort = online_cohort(examples, scaler, model, config.seed, shape, start)
         checkpoint = folder / file if folder else None
-        weights, history = driver.train([_with_curves(cohort, scaler, watched)], checkpoint, progress)
+        weights, history = driver.train([_with_curves(cohort, scaler, curve_sets)], checkpoint, progress)
         networks = tuple(take(weights, index) for index in range(config.seeds))
         return Selector(model, *names, networks, scaler, feature_ranges(examples), history, devices.where())
 

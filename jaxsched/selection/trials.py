@@ -56,7 +56,7 @@ def _votes(name: str, selector: Selector, examples: Examples) -> dict[str, Chose
     return vote | ({f"{name}-seeds": Chosen(best_allowed(scores, examples.applicable))} if len(selector) > 1 else {})
 
 
-def _in_hindsight(examples: Examples) -> dict[str, Chosen]:
+def _hindsight_references(examples: Examples) -> dict[str, Chosen]:
     return {"single-best": Chosen(single_best(examples)[None]), "oracle": Chosen(oracle(examples)[None])}
 
 
@@ -93,7 +93,7 @@ def try_selectors(
             made = [run_partitions(strategy, partitions_of(examples, subsystems), (seed, i, 3))[1] for i in indices]
             runs = np.mean([decisions.runs.sum(axis=1) for decisions in made])
             records[name] = Chosen(np.array([decisions.choices for decisions in made]), float(runs))
-    return records | _in_hindsight(examples)
+    return records | _hindsight_references(examples)
 
 
 def fold_of_each_row(examples: Examples) -> np.ndarray:
@@ -132,4 +132,4 @@ def cross_validate(
             records.setdefault(name, whole).choices[:, folds == fold] = record.choices
         if progress:
             progress(fold + 1, count)
-    return records | _in_hindsight(examples)
+    return records | _hindsight_references(examples)

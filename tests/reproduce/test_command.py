@@ -11,7 +11,7 @@ import pytest
 
 import jaxsched
 from eval import reproduce
-from eval.papers import airl, hccms, subsystems, summary
+from eval.papers import airl, hccms, selectors, subsystems, summary
 from eval.papers.methods import Method
 from eval.papers.run import Run
 from eval.papers.sizes import TINY
@@ -122,7 +122,7 @@ def test_a_users_learner_is_trained_for_each_seed_and_setting_and_forms_one_row(
 
 
 def test_a_larger_budget_reaches_every_stage_and_leaves_the_other_algorithms():
-    pool = {name: hccms.with_more_generations(each, 10) for name, each in jaxsched.ALGORITHMS.items()}
+    pool = {name: selectors.with_more_generations(each, 10) for name, each in jaxsched.ALGORITHMS.items()}
     assert [each.settings["generations"] for each in (pool["aco-ga"], pool["aco-ga"].start)] == [500, 120]
     assert pool["aco-ga"].start is pool["aco"] and pool["mlpts"] is jaxsched.ALGORITHMS["mlpts"]
 
@@ -131,7 +131,9 @@ def test_a_larger_budget_reaches_every_stage_and_leaves_the_other_algorithms():
 def test_looking_costs_a_unit_of_work_for_each_size():
     batches = [jaxsched.generate_instances(name, 1, nodes=3, tasks=7) for name in ("makespan", "unrelated-balance")]
     examples = jaxsched.label_pool(2, generate=lambda _: batches, algorithms=["random"]).examples(0.5, 1)
-    np.testing.assert_allclose(hccms.price_of_looking(examples, 0.5), examples.weights[:, 1] * 0.5 * [7, 21], rtol=1e-5)
+    np.testing.assert_allclose(
+        selectors.price_of_looking(examples, 0.5), examples.weights[:, 1] * 0.5 * [7, 21], rtol=1e-5
+    )
 
 
 @pytest.mark.slow
@@ -139,7 +141,7 @@ def test_selectors_meet_unseen_instances_and_their_totals_add_up(whole, results,
     pool = ["random", "rr", reproduce.methods.algorithm(f"{mine}:quickest").value]
     labels = {
         name: jaxsched.label_pool(110 if name == "training" else 20, whole / "labels" / name, algorithms=pool, **given)
-        for name, given in hccms.SCENARIOS.items()
+        for name, given in selectors.SCENARIOS.items()
     }
     trained_on = set(labels.pop("training").instances)
     assert not any(trained_on & set(each.instances) for each in labels.values())
