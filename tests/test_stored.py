@@ -92,6 +92,14 @@ def test_labels_are_read_and_not_made_again(sample, monkeypatch, name):
     assert len(labels.examples(draws=1)) == 5
 
 
+def test_labels_whose_work_was_counted_by_an_older_rule_are_not_mixed_with_new_ones(sample):
+    folder = sample("labels-format-1")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(js.InputError, match="counted the metaheuristics' work differently"):
+        js.label_pool(10, folder, nodes=3, tasks=8)
+    assert before == {path: path.read_bytes() for path in folder.iterdir()}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["1-airl", "1-scorer", "1-ppo", "1-selector", "1-online", "2-scorer", "2-selector"])
 def test_an_unfinished_run_goes_on_from_its_checkpoint(sample, name):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsched.errors import InputWarning
+from jaxsched.errors import InputError, InputWarning
 from jaxsched.runtime.files import MANIFEST, adopt
 
 FORMAT = 2
@@ -95,11 +95,10 @@ def adopt_unlisted_run(settings: Path, states: Iterable[Path], is_intact: Callab
             adopt(settings)
 
 
-def warn_of_mixed_counts(folder: str | Path, stored: int, current: int) -> None:
-    """Counted work cannot be converted, so a folder of labels that grows under another counting rule holds both."""
+def refuse_mixed_counts(folder: str | Path, stored: int, current: int) -> None:
+    """Counted work cannot be converted, so labels of an older counting rule can be read but not added to."""
     if stored != current:
-        message = (
-            f"{folder} was begun by a version that counted the metaheuristics' work differently, so its old and new "
-            "chunks disagree; for one rule throughout, label into a new folder"
+        raise InputError(
+            f"{folder} was begun by a version that counted the metaheuristics' work differently, so new labels would "
+            "disagree with those in it; ask only for the instances that it has, or label into a new folder"
         )
-        warnings.warn(message, InputWarning, stacklevel=3)

@@ -82,6 +82,10 @@ def _label(
         yield number, Labels.of(outcomes.algorithms, batches, outcomes.objective, outcomes.work, features)
 
 
+def _has_metaheuristic(algorithm: Algorithm | None) -> bool:
+    return algorithm is not None and ("population" in algorithm.settings or _has_metaheuristic(algorithm.start))
+
+
 def _ranges(counts: Counts) -> list[list[int | None]]:
     """A count, a range or a mixture as a list of ranges, so that equal settings compare equal."""
     spans = counts if isinstance(counts, list) else [counts if isinstance(counts, tuple) else (counts, counts)]
@@ -193,8 +197,9 @@ def label_pool(
             sizes = sum(batch.sizes.size for chunk in waiting.values() for batch in chunk.batches)
             if waiting and (sizes >= at_once or listed >= count):
                 if folder is not None and not labelled:  # a folder that is only read needs no lock
+                    if any(map(_has_metaheuristic, pool)):
+                        migrations.refuse_mixed_counts(folder, settings["counting"], COUNTING)
                     locks.enter_context(run_folder(folder, KIND, settings, resume=True))
-                    migrations.warn_of_mixed_counts(folder, settings["counting"], COUNTING)
                 parts.update(_label(waiting, pool, seed, features, advance))
                 waiting, labelled = {}, True
     labels = Labels.join([parts[number] for number in sorted(parts)])

@@ -102,15 +102,13 @@ def test_the_shipped_selector_outlives_a_new_algorithm(tmp_path):
     np.testing.assert_equal(*paid)
 
 
-def test_extending_labels_of_the_first_counting_rule_warns(tmp_path):
+def test_labels_of_the_first_counting_rule_grow_if_the_pool_has_no_metaheuristic(tmp_path):
     own = {"generate": makespans, "algorithms": ["rr"]}
     jaxsched.label_pool(4, tmp_path, **own)
     record = json.loads((tmp_path / "run.json").read_text())
     del record["settings"]["counting"]
     (tmp_path / "run.json").write_text(json.dumps(record | {"format": 1}))
-    with pytest.warns(jaxsched.InputWarning, match="counted the metaheuristics' work differently") as warned:
-        assert len(jaxsched.label_pool(12, tmp_path, **own)) == 12
-    assert len(warned) == 1
+    assert len(jaxsched.label_pool(12, tmp_path, **own)) == 12
 
 
 def test_an_infeasible_outcome_is_never_a_label():
