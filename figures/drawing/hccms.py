@@ -15,8 +15,8 @@ from figures.drawing.style import LOOKS, Looks, Pictures, dots, finish, in_order
 
 SCENARIOS = {
     "usual": "2-20 nodes",
-    "larger": "2-50 nodes, 200 tasks",
-    "tasks-200": "200 tasks",
+    "larger": "2-50 nodes, to 200 tasks",
+    "tasks-200": "up to 200 tasks",
     "mixture": "2-90 nodes, mixed",
     "triangular": "triangular counts",
 }

@@ -56,7 +56,7 @@ LOOKS = {
     "mlpts": Look("MLPTS", "#D55E00", "o"),
     "ga-random": Look("GA", "#0072B2", "s"),
     "random": Look("Random", "#999999", "X", "--"),
-    "lower-bound": Look("Lower bound, so divided", "#000000", "", ":"),
+    "lower-bound": Look("Lower bound for that division", "#000000", "", ":"),
     "dn3": Look("DN3", "#0072B2", "s"),
     "dn2": Look("DN2", "#332288", "d"),
     "dn1": Look("DN1", "#56B4E9", "D"),
