@@ -60,7 +60,7 @@ def keep(run: Path) -> list[str]:
         raise InputError(f"{run} holds a reduced run, and the manual shows only full ones")
     papers = sorted({name.partition("-")[0] for name in results})
     for paper in papers:
-        for file in (*run.glob(f"summary/{paper}-*.csv"), run / "settings.json", run / "usage.csv"):
+        for file in (*run.glob(f"summary/{paper}-*.csv"), run / "settings.json"):
             shutil.copy(file, COMMITTED / paper)
     return papers
 

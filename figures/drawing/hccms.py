@@ -117,15 +117,20 @@ def subsystems(results: Results, looks: Looks) -> Figure:
     return finish(figure, table, looks)
 
 
-def against_baselines(experiment: str, selector: str, partitions: int, results: Results, looks: Looks) -> Figure:
-    """The first `partitions` one by one, and the total of all."""
+def against_baselines(
+    experiment: str, methods: Collection[str], partitions: int, results: Results, looks: Looks
+) -> Figure:
+    """These methods in each of the first `partitions`, and every method's total."""
     table, letters = where(results[experiment], scenario="usual"), _letters()
-    curves = _curves(table[table["partition"] <= partitions], (selector, "vbs", "sfs", "rs"))
+    curves = _curves(table[table["partition"] <= partitions], methods)
     units, totals = table["work_unit"].unique(), _totals(table)
     figure, grid = panels(len(units), 2, 0.7 + 2.1 * len(units), width_ratios=(3, 2))
     for (each, total), unit in zip(grid, units, strict=True):
         _draw_curves(each, where(curves, work_unit=unit), looks, f"{next(letters)} Work unit {unit:g}")
-        _percent_axis(each, "y", curves["mean"])
+        if curves["mean"].min() > LEAST_PERCENT:
+            _percent_axis(each, "y", curves["mean"])
+        else:  # a method ties with the oracle in some partition
+            each.set_ylim(0, 1.1 * curves["mean"].max() + LEAST_PERCENT)
         each.set_ylabel(ABOVE)
         title = f"{next(letters)} All {table['partitions'].iloc[0]} partitions"
         _draw_totals(total, where(totals, work_unit=unit), looks, title)
@@ -207,9 +212,9 @@ PICTURES: Pictures = {
     "hccms-training": ("hccms-training", training),
     "hccms-pool": ("hccms-pool", choices),
     "hccms-ex0": ("hccms-ex0", subsystems),
-    "hccms-ex1": ("hccms-ex1", partial(against_baselines, "hccms-ex1", "dn3", 20)),
+    "hccms-ex1": ("hccms-ex1", partial(against_baselines, "hccms-ex1", ("dn3", "lookup", "vbs"), 20)),
     "hccms-ex1-shifted": ("hccms-ex1", shifted),
-    "hccms-ex2": ("hccms-ex2", partial(against_baselines, "hccms-ex2", "model1", 100)),
+    "hccms-ex2": ("hccms-ex2", partial(against_baselines, "hccms-ex2", ("model1", "vbs", "sfs", "rs"), 100)),
     "hccms-ex2-varied": ("hccms-ex2", varied),
     "hccms-ex3": ("hccms-ex3", models),
 }

@@ -32,7 +32,7 @@ def subsystems(results: Results) -> pd.DataFrame:
             row = {"nodes": nodes, "algorithm": f"{LOOKS[method].label}, {metric}"}
             row["undivided"] = f"{whole / 1e6:,.0f} million" if metric == "work" else f"{whole:,.0f} min"
             for count in paired["subsystems"].unique():
-                row[f"in {count} (%)"] = _percent_over(paired, 1, subsystems=count, **wanted)
+                row[f"in {count} (%)"] = _percent_over(paired, 2, subsystems=count, **wanted)
             rows.append(row)
     return as_text(pd.DataFrame(rows))
 
@@ -65,7 +65,7 @@ def measures(results: Results) -> pd.DataFrame:
             "Sum of ln(1 + U)": _percent_over(paired, 1),
             "Geometric mean of 1 + U": plus_minus(typical, typical_ci, 1, signed=True),
             "Sum of U": _percent_over(paired, 1, "plain_cost"),
-            "Sum of ln(1 + U), choosing charged": _percent_over(paired, 1, "charged_cost"),
+            "Sum of ln(1 + U), with reading charged": _percent_over(paired, 1, "charged_cost"),
         }
     return as_text(pd.DataFrame(columns).rename_axis("measure").reset_index())
 

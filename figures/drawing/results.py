@@ -28,5 +28,5 @@ def read_results(folder: Path) -> Results:
     return results
 
 
-def where(table: pd.DataFrame, **wanted: Any) -> pd.DataFrame:
+def where(table: pd.DataFrame, /, **wanted: Any) -> pd.DataFrame:
     return table[table[list(wanted)].eq(pd.Series(wanted)).all(axis=1)]
