@@ -2,7 +2,7 @@
 
 Finished parts stay in the output folder, so the same command goes on after a kill, and adding a method runs
 only that. Two processes may fill one folder, one with `airl` and one with `hccms`.
-docs/hccms.md and docs/airl.md are the manual.
+docs/hccms.md describes the output folder and the intervals.
 """
 
 import argparse
