@@ -56,7 +56,8 @@ def fill(instance: jaxsched.Instance) -> dict[str, float]:
 
 
 def _label_problem(problem: str, count: int, pool: Sequence[jaxsched.Algorithm]) -> Capped:
-    batches, objectives, works, broken = [], [], [], []
+    batches: list[jaxsched.Instance] = []
+    objectives, works, broken = [], [], []
     size, kept = min(CHUNK, 2 * count), 0
     while kept < count:
         batch = draw(problem, size, len(batches))

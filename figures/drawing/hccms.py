@@ -180,7 +180,7 @@ def models(results: Results, looks: Looks) -> Figure:
     cases = curves.groupby(["scenario", "work_unit"], sort=False)
     figure, grid = panels(2, len(cases), 5.0, sharey="row")
     for number, ((each, total), ((scenario, unit), own)) in enumerate(zip(grid.T, cases, strict=True)):
-        above, below = ascii_lowercase[number :: len(cases)][:2]
+        above, below = ascii_lowercase[number], ascii_lowercase[number + len(cases)]
         name = scenario_name(str(scenario)).partition(",")[0]
         _draw_curves(each, own, looks, f"({above}) {name},\nwork unit {unit:g}")
         title = f"({below}) All {table['partitions'].iloc[0]} partitions"
