@@ -13,7 +13,6 @@ from scipy import stats
 
 import jaxsched
 from eval.measuring import Rows, run_parts
-from train.settings import crowded_settings
 
 SEED = 2024  # the recipes use 0
 FIGURES = ["success_rate", "mean_response", "p99_response"]
@@ -104,16 +103,6 @@ def one_run(policies: Mapping[str, Any], trace: jaxsched.Trace, fleet: jaxsched.
     return pd.DataFrame(rows, index=list(policies))[FIGURES]
 
 
-def drawn() -> Rows:
-    """Random settings like those that `shadow-price` was fitted to. Times are ratios to those of `triage`."""
-    runs = []
-    for workload, fleet in crowded_settings(SEED, 60):
-        run = one_run(SHIPPED, workload.trace(SEED), fleet)
-        runs.append((run / run.loc["triage"]).assign(success_rate=run["success_rate"] - run["success_rate"]["triage"]))
-    summaries = pd.concat(runs).groupby(level=0).agg(["mean", half_width, "min", "median", "max"]).stack(0)
-    return summaries.drop("triage").rename_axis(["policy", "figure"]).reset_index().to_dict("records")  # type: ignore[no-any-return]
-
-
 def traces() -> Rows:
     """The logs have no deadlines, so each is run under three multiples of its mean length, at about 70% load."""
     rows, policies = [], SHIPPED | {"earliest": "earliest", "round-robin": "round-robin"}
@@ -128,5 +117,5 @@ def traces() -> Rows:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "queues grow")
-    parts = [mixes, large, drawn, *([traces] if "JAXSCHED_SHARED" in os.environ else [])]
+    parts = [mixes, large, *([traces] if "JAXSCHED_SHARED" in os.environ else [])]
     run_parts("policies", {part.__name__: part for part in parts}, __doc__)
