@@ -95,6 +95,14 @@ def test_where_losses_are_alike_a_clearly_slower_policy_is_not_tied(slower, tied
     assert [(row["best"], row["tied"]) for row in rows] == [(True, tied), (False, tied)]
 
 
+def test_a_tie_beside_a_clear_difference_says_what_it_is_a_tie_in():
+    result = js.compare(["earliest", "suitable"], js.Workload(jobs=500), streams=7)
+    for row in result.rows:
+        row["tied"] = True
+    assert abs(result["earliest"]["mean_response_diff"]) > result["earliest"]["mean_response_diff_ci"]
+    assert str(result).count("in success only") == 1
+
+
 def lopsided(params, memory, observation, key):
     return memory, observation.lowest(observation.response + params * observation.tiebreak)
 
