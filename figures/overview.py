@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter
 import jaxsched as js
 
 BLUE, PALE, GREY = "#0072B2", "#B5D6EA", "#808080"
-POLICIES = ["round-robin", "nginx-least-conn", "earliest-finish", "triage", "scorer"]
+POLICIES = ["round-robin", "nginx-least-conn", "earliest-finish", "triage", "scorer", "shadow-price"]
 
 
 def tutorial_day() -> js.Trace:
