@@ -32,6 +32,10 @@ ENOUGH = 100  # requests, for a log with no queueing to tell what its servers ca
 # The greatest `slowdown_in_crowds` that is accepted: in times that are taken as work, and in recovered work.
 TOLERATED, TOLERATED_AFTER = 1.05, 1.25
 MOST_CUT_SHORT = 0.1  # the share of requests whose work may be estimated, because they timed out in a queue
+STATE_THEM = (
+    "state the servers with --served-by FILE.toml, in which a [[group]] has their count and their workers as slots, or "
+    'discipline = "shared" and their cores as slots;'
+)
 IF_PURE = "or, if the times hold no waiting, pass --served-by none"
 
 
@@ -77,12 +81,16 @@ def _machine(service: Service, present: np.ndarray, held: np.ndarray) -> Group:
     return Group(1, slots=usual, discipline="shared" if usual < present.max() else "fifo")
 
 
+def _service(machine: Group) -> Service:
+    return Service(machine.max_jobs, machine.slots) if machine.discipline == "shared" else Service(machine.slots)
+
+
 def _stated(path: Path, fleet: Fleet, servers: int) -> list[Group]:
     """The group of each server, where the servers are in the order of their names."""
     machines = [group for group in fleet.groups for _ in range(group.count)]
     if fleet.is_llm:
         raise InputError("--served-by takes fifo or shared machines; to fit a language model's server, run calibrate")
-    if len({(group.speed, group.slots, group.discipline) for group in machines}) == 1:
+    if len({(group.speed, _service(group)) for group in machines}) == 1:
         return machines[:1] * servers
     if len(machines) != servers:
         raise InputError(f"{path} names {counted(servers, 'server')}, and --served-by has {len(machines)} unlike ones")
@@ -94,25 +102,28 @@ def _recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray
     each, present = visits.by_server(), visits.others_present() + 1
     if fleet:
         machines = _stated(path, fleet, len(each))
-        services = [Service(cores=one.slots) if one.discipline == "shared" else Service(one.slots) for one in machines]
+        services = [*map(_service, machines)]
     else:
         if not (services := infer_services(visits) or []):
             why = "it is short or its servers are always crowded, so it cannot tell how many cores or workers they have"
-            raise InputError(f"{path}: {why}; state the servers with --served-by FLEET {IF_PURE}")
+            raise InputError(f"{path}: {why}; {STATE_THEM} {IF_PURE}")
         alike = {kind: np.array([one == kind for one in services])[visits.server] for kind in set(services)}
         kinds = {kind: _machine(kind, present[rows], held[rows]) for kind, rows in alike.items()}
         machines = [kinds[service] for service in services]
+        for server, rows in enumerate(each):  # A small server among large ones must not get their slots.
+            if not any(services[server]) and len(rows) >= ENOUGH and present[rows].max() < machines[server].slots:
+                machines[server] = _machine(services[server], present[rows], held[rows])
     work, misfit = np.empty(len(present)), np.empty(len(present))
     for rows, service, machine in zip(each, services, machines, strict=True):
         seconds, _, misfit[rows] = recover(visits.start[rows], visits.end[rows], service, visits.tick)
         work[rows] = seconds.round(9) * machine.speed
     if fleet and (overtaking := np.mean(misfit > 3 * visits.tick)) > 0.02:
-        why = f"{overtaking:.0%} of its requests ended before a slot would have been free for them"
-        raise InputError(f"{path} does not fit --served-by: {why}; give the machines more slots, or leave the flag out")
+        why = f"{overtaking:.0%} of its requests ended before a worker would have been free for them"
+        raise InputError(f"{path} does not fit --served-by: {why}; {STATE_THEM} {IF_PURE}")
     if not fleet and (slowdown := slowdown_in_crowds(visits, work)) > TOLERATED_AFTER:
         raise InputError(
             f"{path} shows queueing that neither FIFO workers nor shared cores explain: work still takes "
-            f"{slowdown - 1:.0%} longer than at quiet moments; state the servers with --served-by FLEET {IF_PURE}"
+            f"{slowdown - 1:.0%} longer than at quiet moments; {STATE_THEM} {IF_PURE}"
         )
     servers = " and ".join(f"{counted(n, 'server')} with {service}" for service, n in Counter(services).items())
     if any(map(any, services)):
@@ -122,7 +133,9 @@ def _recovered(path: Path, visits: Visits, fleet: Fleet | None, held: np.ndarray
         note = f"No queueing shows at the log's {counted(len(each), 'server')}, so their times are taken as work."
         if len(work) < ENOUGH:
             return Served(work, note)
-        note += f" A machine gets {counted(machines[0].slots, 'slot')}, which it was seen to use; it may have more."
+        fewest, most = min(one.slots for one in machines), max(one.slots for one in machines)
+        slots = f"{fewest} to " * (fewest < most) + counted(most, "slot")
+        note += f" A machine gets {slots}, which it was seen to use; it may have more."
     if not fleet:
         # Servers that come and go count only while they are in the log.
         lives = np.array([(visits.start[rows].min(), visits.end[rows].max()) for rows in each]).T
@@ -184,6 +197,7 @@ def served_work(table: Table, jobs: Jobs, how: Reading) -> Served:
     # Addresses that seldom repeat are clients', not servers'.
     if len(names) > np.clip(len(server) / 5, 20, MAX_MACHINES) or not (named or (fleet and fleet.machines == 1)):
         mend = "log it, as nginx's $upstream_addr beside $msec, or pass --column server=NAME"
+        mend += "; if there was only one, state it with --served-by" * (not fleet)
         visits, obstacle = visits._replace(server=server * 0), f"it names no server for each request: {mend}"
     if obstacle and fleet:
         raise InputError(f"--served-by cannot recover the work in {table.path}, because {obstacle}")

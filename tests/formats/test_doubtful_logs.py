@@ -9,7 +9,7 @@ import pytest
 
 import jaxsched as js
 from jaxsched.dispatch.analysis.work import Service
-from tests.formats.test_responses import served, text
+from tests.formats.test_responses import fifo_ends, served, shared_ends, text
 
 
 def test_short_logs_of_shared_cores_are_right_or_refused(read):
@@ -86,3 +86,53 @@ def test_size_names_no_fleet_for_requests_whose_end_was_never_seen(read):
     assert js.size("p99=60", "round-robin", trace.window(4000, 8000)).rows[0]["machines"] == 1
     dropping = js.Fleet([js.Group(1)], client=js.Client(timeout=29.9, cancels=True))
     assert js.size("p95=60", "round-robin", trace, dropping).rows[0]["timed_out"] == 5
+
+
+def proxied(cores, load, jobs, seed):
+    """Quick, heavy-tailed requests as a proxy logs them: in whole milliseconds, and with a short way to the server."""
+    rng = np.random.default_rng(seed)
+    arrival, work = rng.exponential(0.01 / load / cores, jobs).cumsum(), 0.01 * rng.lognormal(-0.845, 1.3, jobs)
+    end = shared_ends(arrival, work, cores) + rng.exponential(0.0004, jobs)
+    return pd.DataFrame({"arrival": arrival.round(3), "response": end.round(3) - arrival.round(3), "work": work})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_rounding_of_quick_requests_adds_no_cores(read, seed):
+    log = proxied(2, 0.75, 3000, seed).assign(server="a")
+    assert read(text(log)).served_by == js.Fleet([js.Group(1, slots=2, discipline="shared")])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_handful_of_crowded_requests_is_refused_until_its_servers_are_stated(read, saved, seed):
+    log = served([Service(None, 1)], load=0.9, jobs=25, seed=seed)
+    with pytest.raises(js.InputError, match='--served-by FILE.toml.*discipline = "shared"'):
+        read(text(log))
+    stated = saved('[[group]]\ncount = 1\nslots = 1\ndiscipline = "shared"\n', "servers.toml")
+    np.testing.assert_allclose(read(text(log), served_by=stated).length, log["work"], atol=0.003)
+
+
+def test_stating_the_inferred_servers_gives_the_same_work(read):
+    log = text(served([Service(4, 2)], jobs=1500))
+    inferred = read(log)
+    np.testing.assert_array_equal(read(log, served_by=inferred.served_by).length, inferred.length)
+
+
+def test_small_servers_beside_large_ones_are_told_apart(read):
+    trace = read(text(served([Service(1), Service(3), Service(3)], jobs=1000)))
+    assert trace.served_by == js.Fleet([js.Group(1), js.Group(2, slots=3)])
+
+
+def test_a_few_requests_that_waited_long_are_not_taken_as_work(read):
+    """Of 24 requests with no server, four queued behind one that took ten seconds."""
+    arrival = np.array([*range(0, 400, 20), 381, 382, 383, 384]) + 0.001
+    work = np.where(np.arange(24) == 19, 10, 0.5)
+    with pytest.raises(js.InputError, match="queueing.*only one, state it with --served-by"):
+        read(log := text(pd.DataFrame({"arrival": arrival, "response": fifo_ends(arrival, work, 1) - arrival})))
+    np.testing.assert_allclose(read(log, served_by="1").length, work, atol=1e-6)
+
+
+def test_a_server_that_never_held_two_requests_does_not_get_the_slots_of_a_larger_one(read):
+    large = served([Service()], capacity=6, jobs=2000)
+    small = large[:150].assign(arrival=np.arange(150) * 0.5, response=large["work"].clip(upper=0.4), server="small")
+    trace = read(text(pd.concat([large, small]).sort_values("arrival")))
+    assert [group.slots > 1 for group in trace.served_by.groups] == [True, False]

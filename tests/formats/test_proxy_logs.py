@@ -106,7 +106,7 @@ def test_lines_that_would_lose_work_are_refused(read):
     turned_away = (whole.replace(" web ", "\xa0web ") + haproxy(4, "shop/<NOSRV> 0/900/-1/-1/900 503")) * 6
     with pytest.raises(js.InputError, match="no server took 50% of the requests"):
         read(turned_away, "a.log")
-    assert read(turned_away, "a.log", where=["status!=503"]).jobs == 6
+    assert read(turned_away, "a.log", where=["status!=503"], served_by="none").jobs == 6
     with pytest.raises(js.InputError, match="row 2 is a request in another format"):
         read(whole + haproxy(3, "shop/a took=40 200") + whole, "a.log")
 

@@ -9,8 +9,8 @@ import numpy as np
 from jaxsched.dispatch.analysis.work import Service, in_flight, recover
 
 SAMPLE = 30_000  # requests from which a service is inferred
-OWN_SERVICE = 200  # A server with this many requests may be found to differ from the others.
-FEW = 30  # requests are an example of a format, too few to tell services apart, and are taken as they seem
+OWN_SERVICE = 100  # A server with this many requests may be found to differ from the others.
+FEW = 30  # requests are too few to show whether responses grow with the number in flight
 WINDOWS = (20, 100)  # numbers of requests over which a drifting scale of the work is averaged
 # These four are in units of log likelihood.
 EVIDENCE = 5.0  # needed to believe in a limit
@@ -19,7 +19,7 @@ RULED_OUT = 6.0  # by which a service must trail the likeliest, as the estimates
 OVERTAKING = 6.0  # the penalty for a request that jumped a FIFO queue
 SIGNIFICANT = 3.0  # standard errors
 UNDECIDED = 1.1  # Two services that are about as likely may differ in their work by at most this factor.
-# Shares of a response that is taken as work: a log must rule out the first, and must not prove the second.
+# Shares of a response that is taken as work: a log must rule out the first, and must not point to the second.
 MOST_WAITING, SOME_WAITING = 0.2, 0.05
 STRETCH = 20  # mean responses: longer than queues remember, and shorter than a fleet keeps its size
 
@@ -55,6 +55,11 @@ class Visits(NamedTuple):
         """How many requests each one found at its server. One that ends within a tick counts as gone."""
         start, end = self.end_to_end()
         return in_flight(start, np.maximum(end - self.tick / 2, start + self.tick / 1000))
+
+    def hardly_overlap(self) -> bool:
+        """Whether nearly all of the responses would be work even on servers of one core."""
+        start, end = self.end_to_end()
+        return bool((end - start).sum() <= UNDECIDED * recover(start, end, Service(cores=1)).work.sum() + 1e-6)
 
 
 def _entropy(values: np.ndarray) -> float:
@@ -108,7 +113,8 @@ def _fitter(visits: Visits) -> Callable[[Service], _Fit]:
         # Rounding may explain a misfit of a tick or two, or a wait with no work after it, so those cost less.
         only_waited = (work < tick * last_speed) & (response > 3 * tick) & bool(service.workers)
         overtaking = np.clip(misfit / (3 * tick), 0.25 * only_waited, 1)
-        amounts = np.where(overtaking < 1, work, response) + dither * last_speed
+        # The rounding shrinks with the speed. The tick that keeps amounts positive must not, or it favours more cores.
+        amounts = np.where(overtaking < 1, work, response) + (dither - tick) * last_speed + tick
         likelihood = _log_density(amounts[whole]) + np.log(last_speed[whole]).sum() - OVERTAKING * overtaking.sum()
         needed = EVIDENCE * sum(map(bool, service)) + EVIDENCE_PER_CHANGE * (work < response - tick).sum()
         return _Fit(likelihood, likelihood - needed, work.sum(), float(np.mean(last_speed == 1)))
@@ -158,6 +164,8 @@ def _is_undecided(best: Service, fit: Callable[[Service], _Fit], visits: Visits)
     While no core is idle, twice the work on twice the cores gives the same times. And at its ends the log lacks
     requests that held workers or cores, so the responses there must be a small part of its span.
     """
+    if visits.hardly_overlap():
+        return False
     responses = (visits.end - visits.start)[np.argsort(visits.start)]
     unseen = np.median(responses[:5]) * any(best) + np.median(responses[-5:]) * bool(best.cores)
     if unseen > 0.05 * np.ptp(visits.start) or fit(best).at_full_speed < 0.02:
@@ -188,8 +196,7 @@ def infer_services(visits: Visits) -> list[Service] | None:
                 if _is_undecided(best, fit, own):
                     return None
                 services[server] = best
-    is_undecided = common in services and len(sample.start) >= FEW and _is_undecided(common, common_fit, sample)
-    return None if is_undecided else services
+    return None if common in services and _is_undecided(common, common_fit, sample) else services
 
 
 def _centred(values: np.ndarray, group: np.ndarray) -> np.ndarray:
@@ -221,7 +228,7 @@ def may_hide_queueing(visits: Visits) -> bool:
     lacks requests, and slow ones, with which the fleet may have been resized.
     """
     present, response = visits.others_present(), visits.end - visits.start
-    if np.mean(present > 0) < MOST_WAITING or np.ptp(response) < visits.tick:
+    if visits.hardly_overlap() or np.ptp(response) < visits.tick:
         return False
     margin, since_first = np.quantile(response, 0.99), visits.start - visits.start.min()
     inner = (since_first > margin) & (since_first < since_first.max() - margin)
@@ -234,7 +241,7 @@ def may_hide_queueing(visits: Visits) -> bool:
         return True
     slope = crowd @ logs / variation
     error = np.sqrt(crowd**2 @ (logs - slope * crowd) ** 2) / variation
-    return bool(abs(slope) + 2 * error > MOST_WAITING or slope - SIGNIFICANT * error > SOME_WAITING)
+    return bool(abs(slope) + 2 * error > MOST_WAITING or slope > max(2 * error, SOME_WAITING))
 
 
 def infer_balancer(visits: Visits, slots: np.ndarray) -> str:
