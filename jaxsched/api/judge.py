@@ -102,7 +102,7 @@ class Judge:
                 raise _CannotPass
 
     def _simulate(self, plan: Plan, may_stop: bool = False) -> list[Totals]:
-        config = replace(plan.config, width=shared_width(self.seeds, plan.fleet))
+        config = replace(plan.config, width=shared_width(self.seeds, plan.fleet, plan.is_long_run))
         watch = partial(self._stop_if_hopeless, len(self.seeds) * config.streams * plan.counted) if may_stop else None
         return simulate(self.seeds, plan.source, plan.fleet, config, None, self.stop, watch)
 

@@ -1,6 +1,6 @@
 """What `compare` and `size` share: naming the policies, and describing a run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, groupby
 from typing import Any
@@ -20,6 +20,7 @@ from jaxsched.report.words import listed
 
 DEFAULT_STREAMS, REPLAYS = 64, 32
 WIDTHS = (16, 64, 256, 1024, 4096, MAX_MACHINES)
+NETWORK_WIDTHS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, MAX_MACHINES)
 
 
 def named_policies(
@@ -73,14 +74,16 @@ def run_config(source: Workload | Trace, streams: int | None, fleet: Fleet | Non
     return RunConfig(streams, recorded=int(is_trace), **others)
 
 
-def shared_width(policies: Iterable[Policy], fleet: Fleet) -> int | None:
+def shared_width(policies: Sequence[Policy], fleet: Fleet, is_long: bool = False) -> int | None:
     """The machines to pad a fleet to, so that sizes share compiled code.
 
     Users' policies know nothing of padding, and a Q-network has an input for each machine of one size of fleet.
+    In a run that `is_long`, rating the padding would take a network longer than compiling it for another width.
     """
     if not all(policy.ignores_padding and policy.machines is None for policy in policies):
         return None
-    return next(width for width in WIDTHS if width >= fleet.machines)
+    is_dear = is_long and any(policy.params is not None for policy in policies)
+    return next(width for width in (NETWORK_WIDTHS if is_dear else WIDTHS) if width >= fleet.machines)
 
 
 def describe(

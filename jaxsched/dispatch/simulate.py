@@ -24,6 +24,7 @@ STREAMS_PER_CORE = 64  # with up to this many for each core, the CPU is about as
 HOST_STREAMS = 256  # with fewer for each host, hosts divide the policies instead
 FEW_STREAMS = 6  # run one at a time on a CPU, and more side by side in its vector lanes
 CPU_BLOCKS, WIDEST = ((32, 16), (512, 32)), 128  # up to so many streams, this many in a block; and in that of more
+PADDED_BLOCKS = ((512, 32),)  # for the shortcut on a fleet that is padded to share code, as between the runs of `size`
 MOST_BLOCKS = 64  # that run one after another in the same buffers
 OF_FIRST_STREAM = ("timeline", "schedule")  # fields of `Totals`
 
@@ -34,7 +35,8 @@ Watch = Callable[[Counts], None]
 def _block_size(setup: Setup, streams: int) -> int:
     """Streams in a block. On a CPU there are only a few sizes, because each is compiled anew."""
     if devices.on_cpu():
-        size = 1 if streams < FEW_STREAMS else next((size for most, size in CPU_BLOCKS if streams <= most), WIDEST)
+        blocks = PADDED_BLOCKS if setup.config.width and not setup.fleet.needs_events else CPU_BLOCKS
+        size = 1 if streams < FEW_STREAMS else next((size for most, size in blocks if streams <= most), WIDEST)
     else:
         size = -(-streams // devices.workers())
     size = min(setup.config.chunk, streams) if setup.config.chunk else size
@@ -76,7 +78,7 @@ def _run_blocks(
 
     def run_in_turn(index: int, rows: range, size: int) -> list[Totals]:
         stop_if_asked()
-        runner, parts = Runner(setups[index], size), []
+        runner, parts = Runner(setups[index], size, is_watched=bool(watch)), []
         for block in devices.cut(rows, size):
             before = 0
             for arrived in runner.run(block):

@@ -43,6 +43,8 @@ CPU_BLOCK_BYTES = 2**28
 CALL_WORK = 2**26  # streams x steps x `step_work`, on a CPU
 CALL_SECONDS = 0.5  # after a call that takes longer, the next has fewer steps
 FEWEST_STEPS = 16
+EARLY_LOOKS = (1 / 32, 1 / 8, 1 / 3)  # shares of the counted jobs, after which a watched run pauses too
+WORTH_A_CALL = 2**12  # jobs in a block
 NO_LIMIT = 2**31 - 1
 
 
@@ -159,10 +161,14 @@ class Runner:
     """Runs blocks of `size` streams one after another, in the same buffers.
 
     Their histograms add up in place, so either there is one block, or `size` is a multiple of the run's sections.
+    A run that `is_watched` may be given up, so its first calls are short.
     """
 
-    def __init__(self, setup: Setup, size: int) -> None:
+    def __init__(self, setup: Setup, size: int, is_watched: bool = False) -> None:
         self.setup, self.size, self.program = setup, size, setup.program(size)
+        warm_up = setup.config.warm_up
+        looks = [int(share * (setup.source.jobs - warm_up)) for share in EARLY_LOOKS if is_watched]
+        self.pauses = [warm_up] * bool(warm_up) + [warm_up + jobs for jobs in looks if jobs * size >= WORTH_A_CALL]
         # On a CPU, `device_put` takes longer than passing NumPy's arrays to many calls.
         self.shared = setup.shared if devices.on_cpu() else jax.device_put(setup.shared)
         like = setup.shapes(self.program)
@@ -182,14 +188,13 @@ class Runner:
 
     def _stages(self, streams: np.ndarray) -> Iterator[tuple[int, int, Job | None]]:
         """Stretches of the streams: where their table begins, the job before which they end, and that table."""
-        source, warm_up = self.setup.source, self.setup.config.warm_up
+        source = self.setup.source
         rows = LONE_ROWS if source.jobs > 4 * ROWS and (self.size == 1 or isinstance(source, Trace)) else ROWS
         if self.program.law:  # the kernel draws the jobs, so no table runs out
             rows = source.jobs
         for first in range(0, source.jobs, rows):
             table = None if self.program.law else self._table(streams, first, rows)
-            if warm_up and first <= warm_up < first + rows:
-                yield first, warm_up + 1, table
+            yield from ((first, job + 1, table) for job in self.pauses if first <= job < first + rows)
             yield first, first + rows if first + rows < source.jobs else NO_LIMIT, table
 
     def _grow(self, arrived: int) -> None:
