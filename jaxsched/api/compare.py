@@ -36,7 +36,7 @@ from jaxsched.report.ranking import rank
 from jaxsched.report.results import ComparisonData, Row
 from jaxsched.report.summary import Metrics, figures, mean_metrics
 from jaxsched.report.tables import comparison_text
-from jaxsched.report.unset_deadline import shown_comparison
+from jaxsched.report.unset_deadline import deadline_notes, shown_comparison
 from jaxsched.report.words import listed
 from jaxsched.runtime import devices
 
@@ -298,9 +298,7 @@ def compare(
     for row in rows:
         add_grid_point(row, named[row["policy"]])
     notes += _interval_notes(rows, isinstance(source, Trace), fleet, resamples)
-    if "default_deadline" in settings["workload"]:
-        where = "success" if bound else "no success rate is shown; the success_rate in JSON and CSV"
-        notes.append(f"No --deadline was given, so {where} is for the default, {Workload.deadline:g} s.")
+    notes += deadline_notes(settings)
     warned += warn([*oversized(rows), *(() if is_long else unfilled(rows, source, fleet))])
     warned += warn([*_overloads(rows, verdicts, is_long)])
     settings |= {"streams": plan.config.streams, "resamples": resamples}

@@ -107,7 +107,7 @@ def describe(
             notes.append("Jobs without a type match every machine; --column type=NAME gives them one.")
     else:
         workload = source.settings() | {"long_run": is_long} | ({"jobs": None} if is_long else {})
-        if isinstance(source.deadline, DefaultDeadline) and not is_papers_setting(source, fleet):
+        if isinstance(source.deadline, DefaultDeadline) and (is_long or not is_papers_setting(source, fleet)):
             workload["default_deadline"] = True
         if is_long and (fleet.autoscale or fleet.has_watts):
             notes.append("Machine-hours, cost and energy are those of an average hour.")

@@ -37,6 +37,7 @@ from jaxsched.errors import InputError, counted
 from jaxsched.report.results import Row, SizingData
 from jaxsched.report.sizing_tables import sizing_text
 from jaxsched.report.summary import CACHE_FIGURES, COUNTS, METRICS, RESOURCES, TOKEN_METRICS, TOKEN_RATES, task_metrics
+from jaxsched.report.unset_deadline import deadline_notes
 from jaxsched.report.words import listed
 from jaxsched.runtime import devices
 
@@ -259,4 +260,5 @@ def size(
 
     settings |= {"slo": ", ".join(map(str, slos)), "spare": spare, "max_machines": max_machines}
     settings |= {"every_size": every_size, "policies": list(named), "device": str(placement)}
+    notes += deadline_notes(settings)
     return Sizing(rows, settings, notes, warned, partial(_fleet_of, like=like), tried, comparison_on)

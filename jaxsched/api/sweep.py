@@ -177,6 +177,7 @@ def sweep(
         )
     rows: list[Row] = []
     rows_without_deadline: list[Row] = []
+    has_unset_deadline = False  # at any point
     raised: dict[str, list[str]] = {}  # the points at which each warning came
     with devices.use(device) as placement:
         for done, (point, machines) in enumerate(zip(points, fleets, strict=True), 1):
@@ -196,11 +197,14 @@ def sweep(
                 ranked_without_deadline(result.rows, result._samples), point, list(varied), trainee
             )
             notes += result.notes
+            has_unset_deadline |= "default_deadline" in result.settings["workload"]
             if progress:
                 progress(done, len(points))
     warned = warn([text if len(at) >= len(points) else f"at {'; '.join(at)}: {text}" for text, at in raised.items()])
     is_long = "jobs" not in varied and any(is_long_run(source, one) for one in fleets)
     settings = describe(source, fleet, run_config(source, fleet=fleet, **run), is_long)[0] | unvaried
+    settings["workload"].pop("default_deadline", None)
+    settings["workload"] |= {"default_deadline": True} if has_unset_deadline else {}
     settings |= {"vary": {name: list(map(_cell, values)) for name, values in varied.items()}, "device": str(placement)}
     settings |= {"autoscaled": True} if any(one.autoscale for one in fleets) else {}
     settings |= {"picks": how_they_pick(named)}
