@@ -15,7 +15,7 @@ import pandas as pd
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from figures.drawing import airl, airl_tables, hccms, hccms_page, hccms_tables, selectors_page, tables
+from figures.drawing import airl, airl_page, airl_tables, hccms, hccms_page, hccms_tables, selectors_page, tables
 from figures.drawing.pages import with_tables
 from figures.drawing.results import read_results
 from figures.drawing.style import SETTINGS, looks_of
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 COMMITTED = ROOT / "eval/results/papers"
 PICTURES = airl.PICTURES | hccms.PICTURES
 TABLES = airl_tables.TABLES | hccms_tables.TABLES
-PAGE_TABLES = {"airl": airl_tables.PAGE_TABLES, "hccms": hccms_page.PAGE_TABLES}
+PAGE_TABLES = {"airl": airl_page.PAGE_TABLES, "hccms": hccms_page.PAGE_TABLES}
 
 
 def draw(summary: Path, out: Path, experiments: Collection[str] = ()) -> None:

@@ -1,10 +1,12 @@
 """The recipes of the two papers' models, which `eval/reproduce.py` trains."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jaxsched
+from jaxsched.learn.dqn_settings import AUTHORS, PAPER
 
 # Each adds one thing to the one before: the agent, and what changes in its hyperparameters.
 LEARNERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -20,12 +22,37 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "smooth": ("default", {"reward": "smooth"}),
     "printed-deadline": ("paper", {}),
     "printed-smooth": ("paper", {"reward": "smooth"}),
+    "raw-inputs": ("default", {"inputs": "raw"}),
+    "printed-tuning": ("paper", {"inputs": "bounded", "reward": "both"}),
+    "authors": ("default", asdict(AUTHORS)),  # spelled out, so that plain DQN can have it too
     "rate-0.001": ("default", {"learning_rate": 0.001}),
     "rate-0.005": ("default", {"learning_rate": 0.005}),
     "discount-0.5": ("default", {"discount": 0.5}),
     "discount-0.9": ("default", {"discount": 0.9}),
     "exploring": ("default", {"greedy": 0.9, "final_greedy": 0.9}),  # as the DQN of the authors' code
 }
+# The hyperparameters in each difference between the printed AIRL, with the smooth reward, and its authors' code.
+DIFFERENCES = {
+    "learning-rate": ("learning_rate",),
+    "loss": ("td_loss",),
+    "exploration": ("exploration", "greedy", "final_greedy"),
+    "epochs": ("epochs",),
+    "inputs": ("inputs",),
+    "layers": ("layers",),
+    "replay": ("replay",),
+    "imitation": ("imitation",),
+}
+
+
+def _single_changes(preset: str, other: Any) -> dict[str, tuple[str, dict[str, Any]]]:
+    """A preset with the smooth reward, and that with one thing changed: to what `other` has, or to Equation 5."""
+    swaps = {change: {name: getattr(other, name) for name in names} for change, names in DIFFERENCES.items()}
+    changes: dict[str, dict[str, Any]] = {"nothing": {}} | swaps | {"reward": {"reward": "deadline"}}
+    return {f"{preset}-but-{change}": (preset, {"reward": "smooth"} | values) for change, values in changes.items()}
+
+
+SINGLE_CHANGES = _single_changes("paper", AUTHORS) | _single_changes("authors", PAPER)
+RECIPES |= SINGLE_CHANGES
 IMITATION_WEIGHTS = (0.0, 0.01, 0.1, 1.0)  # with 0, AIRL is Dueling-DQN; the paper's is 0.01
 
 
@@ -40,7 +67,7 @@ def train_learner(
 ) -> Any:
     """Train seeds 0 and up, or go on from `out`. `length` holds the hyperparameters that shorten a small run."""
     (agent, own), (preset, shared) = LEARNERS[learner], RECIPES[recipe]
-    changes = {**length, **shared, **own}
+    changes = {**shared, **own, **length}
     return jaxsched.train_dispatch(
         agent, workload, fleet, seeds=seeds, preset=preset, hyperparameters=changes, out=out, resume=True
     )

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import pandas as pd
 
 import jaxsched
+from eval.papers import airl_plain
 from eval.papers.methods import Method
 from eval.papers.run import Experiment, Run, margin
-from train.papers import IMITATION_WEIGHTS, LEARNERS, train_imitators, train_learner
+from train.papers import IMITATION_WEIGHTS, LEARNERS, SINGLE_CHANGES, train_imitators, train_learner
 
 METRICS = ["success_rate", "mean_response", "utilization"]
 MACHINES = 10
 EVALUATION_SEED = 1000  # the default hyperparameters were chosen on the streams of seed 0
+RUNAWAY = 1.0  # seconds; a seed whose mean response is longer has a queue that grows without end
 SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
@@ -80,7 +82,8 @@ def measure_bound(run: Run, point: Point, method: Method) -> pd.DataFrame:
 
 def trained(recipe: str, run: Run, point: Point, learner: str) -> Any:
     size, out = run.size, point.model(run, f"{learner}-{recipe}")
-    return train_learner(learner, recipe, *point.setting(run), size.dispatch_seeds, size.training, out)
+    seeds = size.authors_seeds if recipe == "authors" else size.dispatch_seeds
+    return train_learner(learner, recipe, *point.setting(run), seeds, size.training, out)
 
 
 def measure_learner(recipe: str, run: Run, point: Point, method: Method) -> pd.DataFrame:
@@ -122,6 +125,24 @@ def measure_imitators(epoch_steps: int, run: Run, point: Point, method: Method) 
     found, steps = compared(run, point, training), epoch_steps * training.curves[-1]["epoch"]
     rows = zip(IMITATION_WEIGHTS, found.rows, strict=True)
     return pd.concat(margins(f"weight-{weight:g}", found, row) for weight, row in rows).assign(steps=steps)
+
+
+def measure_plain(recipe: str, seeds: int, run: Run, point: Point, method: Method) -> pd.DataFrame:
+    """The second implementation, frozen. Each seed has its own jobs, so their spread covers both sources of chance."""
+    load = point.rate, point.io_jobs, round(MACHINES * point.io_machines), run.size.jobs
+    responses = airl_plain.frozen_responses(airl_plain.RECIPES[recipe], *load, seeds)
+    metrics = {"success_rate": (responses <= airl_plain.DEADLINE).mean(axis=1), "mean_response": responses.mean(axis=1)}
+    return margin(method.name, "seed", range(seeds), metrics)
+
+
+def with_runaways(samples: pd.DataFrame) -> pd.DataFrame:
+    """Adds whether each seed ran away, and the figures of the other seeds, which one such seed would swamp."""
+    seeds = samples[samples["margin"] == "seed"]
+    responses = seeds[seeds["metric"] == "mean_response"]
+    ran_away = responses["value"] > RUNAWAY
+    steady = seeds[seeds["index"].isin(responses["index"][~ran_away])]
+    flags = responses.assign(metric="runaway", value=ran_away.astype(float))
+    return pd.concat([samples, flags, steady.assign(metric="steady_" + steady["metric"])])
 
 
 def part(run: Run, point: Point, method: Method, measure: Measure, *variant: str) -> pd.DataFrame:
@@ -186,9 +207,33 @@ def gap(run: Run) -> Iterator[pd.DataFrame]:
         yield part(run, point, Method("dqn-exploring", None), measure_while_exploring)
 
 
-BOTH, THREE = ("dqn", "airl"), ("dqn", "dueling", "airl")
-REWARDS: dict[str, Sequence[str]] = {"default": tuple(LEARNERS), "deadline": THREE, "smooth": THREE}
+def plain(run: Run, recipe: str, seeds: int) -> Iterator[pd.DataFrame]:
+    if recipe in run.size.recipes:
+        yield part(run, SKEWED_JOBS, Method("plain", None), partial(measure_plain, recipe, seeds), recipe)
+
+
+def authors(run: Run) -> Iterator[pd.DataFrame]:
+    """The settings of the authors' code, where that was measured, with and without the dueling head."""
+    for point in (BALANCED, SKEWED_JOBS, SKEWED_MACHINES):
+        yield from map(with_runaways, learned(run, point, ("airl", "dqn"), "authors"))
+        yield from (part(run, point, Method(rule, rule), measure_policy) for rule in ("triage", "suitable"))
+    yield from map(with_runaways, plain(run, "authors", run.size.authors_seeds))
+
+
+def causes(run: Run) -> Iterator[pd.DataFrame]:
+    """Why the printed AIRL fails on the skewed load, where its authors' code does not: one difference at a time."""
+    for recipe in SINGLE_CHANGES:
+        preset, _, change = recipe.partition("-but-")
+        for samples in learned(run, SKEWED_JOBS, ["airl"], recipe):
+            yield with_runaways(samples).assign(preset=preset, change=change)
+    for samples in plain(run, "printed-smooth", run.size.dispatch_seeds):
+        yield with_runaways(samples).assign(preset="paper", change="nothing")
+
+
+BOTH = ("dqn", "airl")
+REWARDS: dict[str, Sequence[str]] = {"default": tuple(LEARNERS), "deadline": BOTH, "smooth": BOTH}
 PRINTED: dict[str, Sequence[str]] = dict.fromkeys(("printed-deadline", "printed-smooth"), BOTH)
+PARTLY_PRINTED: dict[str, Sequence[str]] = dict.fromkeys(("raw-inputs", "printed-tuning"), ("airl",))
 NEIGHBOURS = ("default", "rate-0.001", "rate-0.005", "discount-0.5", "discount-0.9")
 EXPERIMENTS: dict[str, Experiment] = {
     "airl-rate": partial(sweep, [Point(rate=rate) for rate in (10, 15, 20, 25, 30)]),
@@ -197,6 +242,8 @@ EXPERIMENTS: dict[str, Experiment] = {
     "airl-tradeoff": trade_off,
     "airl-imitation": imitation,
     "airl-gap": gap,
-    "airl-ablation": partial(under_recipes, (BALANCED, SKEWED_JOBS), REWARDS | PRINTED),
+    "airl-authors": authors,
+    "airl-causes": causes,
+    "airl-ablation": partial(under_recipes, (BALANCED, SKEWED_JOBS), REWARDS | PARTLY_PRINTED | PRINTED),
     "airl-tuning": partial(under_recipes, (SKEWED_JOBS,), dict.fromkeys(NEIGHBOURS, BOTH)),
 }

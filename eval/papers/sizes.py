@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import jaxsched
 from train.papers import RECIPES
 
-SWEPT_RULES = ("random", "round-robin", "earliest", "suitable", "sensible", "earliest-finish", "triage", "scorer")
+SWEPT_RULES = ("random", "round-robin", "earliest", "suitable", "sensible", "earliest-finish", "triage", "shadow-price")
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Size:
 
     name: str = "full"
     dispatch_seeds: int = 8
+    authors_seeds: int = 32  # with the settings of the AIRL authors' code, under which a few seeds fail
     ppo_seeds: int = 5
     streams: int = 64
     jobs: int = 8000
@@ -43,11 +44,12 @@ QUICK = replace(
     FULL,
     name="quick",
     dispatch_seeds=3,
+    authors_seeds=3,
     ppo_seeds=2,
     epoch_steps=(500, 2000, 8000),
     streams=16,
     training={"epochs": 2, "adversarial_epoch": 1},
-    recipes=tuple(name for name in RECIPES if not name.startswith("printed")),
+    recipes=tuple(name for name in RECIPES if "-but-" not in name or name.endswith(("nothing", "learning-rate"))),
     ex0_instances=2,
     ex0_tasks=1000,
     selector_seeds=3,
@@ -63,13 +65,14 @@ TINY = replace(
     QUICK,
     name="tiny",
     dispatch_seeds=2,
+    authors_seeds=2,
     ppo_seeds=0,
     epoch_steps=(100,),
     selector_seeds=2,
     streams=4,
     jobs=100,
     training={"epochs": 2, "adversarial_epoch": 1, "epoch_steps": 100, "learning_starts": 20, "pretraining_steps": 20},
-    recipes=("default", "exploring"),
+    recipes=("default", "exploring", "authors", "authors-but-nothing"),
     swept_rules=("suitable", "triage"),
     rules=("suitable", "triage"),
     ex0_tasks=60,

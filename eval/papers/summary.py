@@ -21,6 +21,7 @@ PAIRED: dict[str, tuple[str, Sequence[object]]] = {
     "airl-tradeoff": ("method", ("airl", "triage", "bound")),
     "airl-imitation": ("method", ("weight-0",)),
     "airl-gap": ("method", ("airl",)),
+    "airl-authors": ("method", ("airl",)),
     "airl-ablation": ("method", ("dqn", "dueling")),
     "airl-tuning": ("method", ("dqn",)),
     "hccms-training": ("method", ("dn3",)),

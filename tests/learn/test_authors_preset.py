@@ -59,6 +59,7 @@ def test_updates_are_those_of_the_second_implementation(recipe, td_loss):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_command_reaches_the_authors_figures_on_the_balanced_load(cli, tmp_path):
     """One run of their code gave 0.931 and 0.208 s."""
     cli("train", "dispatch", "--agent", "airl", "--preset", "authors", "--out", tmp_path / "run")

@@ -30,7 +30,8 @@ def run(out, *arguments):
 @pytest.fixture(scope="module")
 def mine(tmp_path_factory):
     path = tmp_path_factory.mktemp("user") / "mine.py"
-    path.write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/reproduce.md").read_text(), re.DOTALL)[1])
+    pages = "".join((ROOT / f"docs/{paper}.md").read_text(encoding="utf-8") for paper in reproduce.PAPERS)
+    path.write_text("\n".join(re.findall(r"```python mine.py\n(.*?)```", pages, re.DOTALL)))
     return path
 
 
