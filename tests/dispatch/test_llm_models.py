@@ -59,6 +59,8 @@ def test_the_longest_request_is_what_the_context_and_one_copy_of_the_cache_hold(
 
     assert longest() == longest(rope_scaling={"rope_type": "llama3", "factor": 8}) == 4096
     assert longest(rope_scaling={"type": "linear", "factor": 4.0}) == 16384
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}  # as Qwen's users add it
+    assert longest(rope_scaling=yarn) == longest(rope_scaling=yarn, max_position_embeddings=8192) == 8192
     assert [group("qwen3-8b", context_tokens=given).server.longest for given in (None, 131_072)] == [40_960, 131_072]
     assert group("qwen3-30b-a3b", data_parallel=4, kv_tokens=40_000).server.longest == 10_000 - 8
 

@@ -144,10 +144,12 @@ def _precision(config: Config) -> str:
 def _context_tokens(config: Config) -> int:
     """As vLLM derives it. The other ways of scaling positions are already in `max_position_embeddings`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    stretches = (
-        rope.get("rope_type", rope.get("type")) in ("linear", "dynamic") and "gemma3" not in config["model_type"]
-    )
-    return int(_size(config, "max_position_embeddings", default=0) * (stretches and rope.get("factor") or 1))
+    kind, tokens = rope.get("rope_type", rope.get("type")), _size(config, "max_position_embeddings", default=0)
+    if kind not in ("linear", "dynamic", "yarn") or "gemma3" in config["model_type"]:
+        return tokens
+    if kind == "yarn":
+        tokens = _size(rope, "original_max_position_embeddings", default=tokens)
+    return int(tokens * (rope.get("factor") or 1))
 
 
 def _text_model(config: Config) -> dict[str, Any]:
