@@ -163,4 +163,5 @@ def deploy(
             f"{100 * search.beyond_context:.2g}% of the requests. They are rejected, and count against every SLO."
         )
     counts = [with_spares(end).machines if end else None for end in ends]
-    return Deployment(rows, settings, [*notes, *more], [], best and with_spares(best), counts, curves)
+    fleet = best and with_spares(best)
+    return Deployment(rows, settings, [*notes, *more], [], fleet, counts, search.beyond_context, curves)

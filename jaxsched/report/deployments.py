@@ -22,6 +22,7 @@ CONVERSIONS = {"fp8": "--quantization fp8", "fp16": "--dtype float16"}  # from w
 class DeploymentData(Result):
     fleet: Fleet | None
     replica_range: list[int | None]  # if the servers are as much faster, and slower, as measured ones have been
+    beyond_context: float  # the share of the requests that are longer than the model allows
     _curves: Callable[[], list[Row]]  # each kind of deployment at several sizes
 
 
@@ -62,10 +63,19 @@ def _without_splitting(rows: Sequence[Row]) -> str:
     return f"{caution} Without splitting, the cheapest is {replicas}, for {amount(row['price'])} an hour."
 
 
+def _advice(found: DeploymentData) -> str:
+    if any(found.beyond_context > 1 - slo.share for slo in parse_slos(found.settings["slo"])):
+        return (
+            "No GPU would, since too many requests exceed the model's context. Give a config.json with a longer one, "
+            "or shorter requests: generated lengths vary less with a lower --tokens-cv."
+        )
+    return "Try a faster GPU, a lower --precision or a looser SLO."
+
+
 def deployment_answer(found: DeploymentData) -> list[str]:
     slos = listed([slo_words(slo, "requests") for slo in parse_slos(found.settings["slo"])])
     if not found.fleet:
-        return [f"No deployment was found that would {slos}.", "Try a faster GPU, a lower --precision or a looser SLO."]
+        return [f"No deployment was found that would {slos}.", _advice(found)]
     row, (fewest, most) = found.rows[0], found.replica_range
     slower = f"{most:,} at the slow end" if most else "no number was found to pass at the slow end"
     spares = f" That includes {counted(spare, 'spare')} in each pool." if (spare := found.settings["spare"]) else ""

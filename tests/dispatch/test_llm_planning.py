@@ -125,6 +125,12 @@ def test_requests_beyond_the_models_context_count_against_the_slo_and_are_named(
     assert "context of 40,960 tokens is too short" in repr(strict)
 
 
+@pytest.mark.parametrize(("slo", "advice"), [("ttft.p99=2", "No GPU would"), ("ttft.p90=1ms", "Try a faster GPU")])
+def test_a_faster_gpu_is_not_advised_where_the_context_is_too_short(slo, advice):
+    workload = js.Workload(rate=5, jobs=1500, input_tokens=1000, output_tokens=200)  # 2% are over 4,096 tokens
+    assert advice in repr(js.deploy(slo, "llama-2-7b", {"h100": 2.5}, workload, streams=1))
+
+
 @pytest.mark.parametrize(
     ("model", "precision", "checkpoint", "said"),
     [
