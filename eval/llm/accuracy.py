@@ -109,6 +109,16 @@ def errors(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).round(3)
 
 
+def errors_by_model(table: pd.DataFrame) -> pd.DataFrame:
+    """Medians for each model: of our times over the measured ones, and of both tools' errors on the common runs."""
+    table = table.dropna(subset=["our_tpot_ms", "tpot_ms"])
+    tpot, theirs = (table[f"{tool}_tpot_ms"] / table["tpot_ms"] for tool in ("our", "aiconfigurator"))
+    ratios = {"tpot_ratio": tpot, "ttft_ratio": table["our_ttft_ms"] / table["ttft_ms"]}
+    common = {"common_p50": (tpot - 1).abs().where(theirs.notna()), "aiconfigurator_p50": (theirs - 1).abs()}
+    models = pd.DataFrame(ratios | common).groupby([table["model"], table["split"]])
+    return models.median().round(3).assign(rows=models.size(), common_rows=models["common_p50"].count()).reset_index()
+
+
 def errors_after_scaling(table: pd.DataFrame) -> pd.DataFrame:
     """Of the time per token in closed loops, when each run in turn has scaled the other runs of its server.
 
@@ -134,7 +144,7 @@ def speed_ranges(table: pd.DataFrame) -> dict[str, list[float]]:
 def main() -> None:
     table = predictions()
     results = {"llm-accuracy": errors(table), "llm-routers": routers.replayed(constants_without("llama-3-70b"))}
-    results["llm-scaled"] = errors_after_scaling(table)
+    results |= {"llm-scaled": errors_after_scaling(table), "llm-models": errors_by_model(table)}
     for name, result in results.items():
         result.to_csv(ROOT / f"eval/results/{name}.csv", index=False)
         print(result.to_string(index=False))
