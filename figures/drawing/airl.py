@@ -129,7 +129,8 @@ def imitation(results: Results, looks: Looks) -> Figure:
     paired = where(results["airl-imitation-paired"], metric="success_rate")
     groups = table.groupby(POINT, sort=False)
     figure, grid = panels(2, len(groups), 4.8, sharex=True, sharey="row")
-    grid[0, 0].set_xscale("log")
+    steps = table["steps"][table["steps"] > 0].unique()
+    grid[0, 0].set(xscale="log", xlim=(steps.min() / 1.25, steps.max() * 1.25))
     for (curves, gains), letters, (point, rows) in zip(grid.T, ("ac", "bd"), groups, strict=True):
         runs = _levels(curves, rows[~rows["method"].isin(["bound", "triage"])], looks)
         lines(curves, runs, "steps", looks)
@@ -137,7 +138,7 @@ def imitation(results: Results, looks: Looks) -> Figure:
         level(gains, looks["weight-0"]._replace(label="_"), 0)
         label(curves, f"({letters[0]}) {load_name(*point)}", "", "")
         label(gains, f"({letters[1]})", "steps of training, log scale", "")
-        gains.set_xticks(steps := runs["steps"].unique(), [f"{count:,}" for count in steps])
+        gains.set_xticks(steps, [f"{count:,}" for count in steps])
         gains.set_xticks([], minor=True)
     grid[0, 0].set_ylabel(AXES["success_rate"])
     grid[1, 0].set_ylabel("gain over weight 0 (points)")
