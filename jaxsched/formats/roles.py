@@ -7,12 +7,15 @@ from dataclasses import replace
 from jaxsched.errors import InputError
 from jaxsched.formats.cells import Column, matches
 from jaxsched.formats.tables import LIKE_A_VALUE, Table
-from jaxsched.formats.task_columns import TASK_ROLES, task_columns
-from jaxsched.formats.times import NO_TIME
+from jaxsched.formats.task_columns import OTHER_NAMES, TASK_ROLES, task_columns
+from jaxsched.formats.times import NO_TIME, unit_in, with_unit_endings
 from jaxsched.formats.token_columns import COUNT_ROLES, TOKEN_ROLES
 
 ROLES = ("arrival", "length", "response", "server", "type", "deadline", "start", "end", *TOKEN_ROLES, *TASK_ROLES)
 TIMING_ROLES = ("arrival", "start", "end")  # The first that a log has places its jobs in time.
+DEADLINE_COLUMNS = with_unit_endings("deadline")
+# Names match without their case and underscores, so the unit of one such as deadlinems has to be looked up.
+NAMED_UNITS = {name: unit for name in (*DEADLINE_COLUMNS, *OTHER_NAMES["estimate"]) if (unit := unit_in(name))}
 DATE_COLUMNS = ("date", "day", "datum")
 METRIC_COLUMNS = ("metric", "metric_name")
 LIKE_A_RESPONSE = r"(?i)latency|response.?time|request.?time|total_time"
@@ -73,11 +76,13 @@ def _size_roles(table: Table, given: Mapping[str, str], has: Callable[[str], boo
 
 def columns_by_role(table: Table, given: Mapping[str, str], widths: bool = True) -> dict[str, Column]:
     """The columns in use: one of `TIMING_ROLES`, and a length, a response, a start and an end, or token counts."""
+    table = replace(table, units={**table.units, **NAMED_UNITS})
     found = {role: _named_column(table, role, name) for role, name in given.items()}
 
     def has(role: str) -> bool:
         # A column called by its role wins over the layout's, except that HAProxy's `server` lacks its backend.
         names = (role, table.roles.get(role, role))[:: -1 if role == "server" else 1]
+        names += DEADLINE_COLUMNS if role == "deadline" else ()
         if role not in found and (indices := [index for index in map(table.find, names) if index in table.cells]):
             found[role] = table.column(indices[0])
         return role in found

@@ -14,7 +14,7 @@ from jaxsched.dispatch.workloads.trace import Trace
 from jaxsched.errors import InputError, counted, printable
 from jaxsched.formats.cells import MISSING, Column, text_cells
 from jaxsched.formats.tables import Table
-from jaxsched.formats.times import PER_SECOND, durations, has_units, in_words
+from jaxsched.formats.times import PER_SECOND, durations, has_units, in_words, with_unit_endings
 
 TASK_ROLES = ("width", "estimate", "user", "job", "task", "parents")
 # In Slurm's accounting. CPUs come before nodes, which several jobs may share.
@@ -23,14 +23,9 @@ SLURM_NAMES = {
     "estimate": ("Timelimit", "TimelimitRaw"),
     "user": ("UID", "Account"),
 }
-UNIT_ENDINGS = [
-    form.format(unit)
-    for unit in ("s", "sec", "secs", "seconds", "ms", "min", "mins", "minutes", "h", "hr", "hrs", "hours", "days")
-    for form in ("_{}", " ({})", " [{}]")
-]
 OTHER_NAMES = {  # `processors` and `requested_time` are those of a table made from SWF
     "width": ("processors",),
-    "estimate": tuple(name + unit for name in ("estimate", "requested_time") for unit in ("", *UNIT_ENDINGS)),
+    "estimate": (*with_unit_endings("estimate"), *with_unit_endings("requested_time")),
 }
 PARENTS_NAMES = ("parent", "depends_on", "dependencies", "deps", "predecessors", "upstream")  # beside a column `task`
 TASK_COLUMNS = (*TASK_ROLES, *chain(*SLURM_NAMES.values(), *OTHER_NAMES.values(), PARENTS_NAMES))

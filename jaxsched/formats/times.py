@@ -24,16 +24,24 @@ WITH_UNITS = re.compile("(?:pt|p(?=\\d+d))?" + "".join(rf"(?:t?{_AMOUNT}\s?(?:{u
 # Roughly any of these spellings, in either case.
 LIKE_A_DURATION = rf"{CLOCK}|{MINUTES}|(pt?)?(t?[.,]?\d[\d.,e-]*\s?({'|'.join(UNITS)}),? ?)+"
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "min": 1 / 60, "hours": 1 / 3600, "days": 1 / 86400}
+UNIT_NAMES = (*PER_SECOND, "sec", "secs", "seconds", "milliseconds", "mins", "minutes", "h", "hr", "hrs")
 # nginx lists the time of each server that it tried.
 TRIES = r"(?:\d+\.\d{3}|-)(?:(?:,| :) (?:\d+\.\d{3}|-))+"
 
 
 def unit_in(name: str) -> str | None:
     """The unit of time that ends a column's name, as in duration_ms, latencyMs or "Wait (min)"."""
-    last = re.findall(r"[A-Z]?[a-zµ]+|[A-Z]+", name)[-1:] * (name != "msec")  # nginx's $msec is in seconds
+    if name == "msec" or re.search(r"(?i)\d(h|days)\W*$", name):
+        return None  # nginx's $msec is in seconds, and mean_24h names a period
+    last = re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+", name)[-1:]
     spellings = {"ms": "ms|msecs?|milli(s.*)?", "us": "[uµ]s|usecs?|micro(s.*)?", "ns": "ns|nsecs?|nano(s.*)?"}
     spellings |= {"min": "min(s|utes)?", "hours": "hours|h(rs?)?", "days": "days"}
     return next((unit for unit, words in spellings.items() if last and re.fullmatch(words, last[0], re.I)), None)
+
+
+def with_unit_endings(name: str) -> tuple[str, ...]:
+    """The name, then as in name_ms, "name (min)" and "name [h]"."""
+    return name, *(form.format(name, unit) for unit in UNIT_NAMES for form in ("{}_{}", "{} ({})", "{} [{}]"))
 
 
 def in_words(seconds: float) -> str:

@@ -122,7 +122,7 @@ def _columns_to_read(given: Mapping[str, str]) -> tuple[list[str], list[str]]:
     elif given.keys() & TOKEN_ROLES:
         unread = ("response", "server")
     helpful = [role for role in ("response", "server") if role not in unread]
-    helpful += [*TASK_COLUMNS, *STATUS_COLUMNS, *roles.DATE_COLUMNS]
+    helpful += [*TASK_COLUMNS, *STATUS_COLUMNS, *roles.DATE_COLUMNS, *roles.DEADLINE_COLUMNS[1:]]
     known = [role for role in ROLES if role not in (*given, *unread, *helpful)] + [*roles.METRIC_COLUMNS]
     return known + [part for name in given.values() for part in (name, *re.split("[+,]", name))], helpful
 

@@ -115,6 +115,23 @@ def test_a_columns_name_gives_its_unit(read, speed, length):
     assert (trace.arrival[1], trace.length[0], trace.deadline[0]) == (120, length, 0.5)
 
 
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [("run_h", 3600), ("Run (h)", 3600), ("runDays", 86400)]
+    + [(name, 1) for name in ("length", "LENGTH", "width", "batch", "mean_24h", "zeit_früh", "workdays")],
+)
+def test_only_a_whole_word_is_a_unit(read, name, seconds):
+    assert read(f"arrival,{name}\n0,2\n1,3\n", "a.csv", {"length": name}).length[0] == 2 * seconds
+
+
+@pytest.mark.parametrize(
+    ("name", "seconds"), [("Deadline (min)", 120), ("deadline_h", 7200), ("deadlinems", 0.002), ("Deadline [s]", 2)]
+)
+def test_a_deadline_is_found_beside_its_unit(read, name, seconds):
+    assert read(f"arrival,length,{name}\n0,1,2\n1,1,3\n").deadline[0] == pytest.approx(seconds)
+    assert read(f"arrival,length,{name},deadline\n0,1,2,9\n1,1,3,8\n").deadline[0] == 9
+
+
 @pytest.mark.parametrize("role", ["arrival", "start"])
 def test_times_of_day_take_the_tables_dates(read, role):
     log = f"Day,{role},length\n2024-04-07,23:00,5\n2024-04-09,01:00,5\n"
