@@ -205,7 +205,7 @@ def test_tasks_of_no_length_and_rows_in_any_order():
         ("easy", Fleet([Group(4)], client=Client(timeout=1)), "does not model the fleet's timeout"),
         (QueuePolicy(lambda task: 1 if task.wait > 1 else 0), Fleet.of(4), "cannot be compiled.*jnp.where"),
         (QueuePolicy(lambda task: (task.wait, task.width)), Fleet.of(4), "one number"),
-        (QueuePolicy(lambda task: task.width * math.nan), Fleet.of(4), "NaN"),
+        (QueuePolicy(lambda task: task.width * math.nan), Fleet.of(4), "a waiting task a score of NaN"),
     ],
 )
 def test_what_does_not_suit_a_queue_is_refused(policy, fleet, message):

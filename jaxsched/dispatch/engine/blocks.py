@@ -52,6 +52,12 @@ class BlockTooLarge(Exception):
     """The buffers of so many streams at once would take too much memory."""
 
 
+def _invalid_choice(policy: Policy, fleet: Fleet) -> InputError:
+    if isinstance(policy, QueuePolicy):
+        return InputError(f"{policy.name} gave a waiting task a score of NaN; look for 0 / 0 or the like in it")
+    return InputError(f"{policy.name} chose a machine outside 0 to {fleet.machines - 1}, or compared NaN costs")
+
+
 class Setup(NamedTuple):
     """One policy's run, before it is cut into blocks."""
 
@@ -234,8 +240,7 @@ class Runner:
                 if perf_counter() - began > CALL_SECONDS and not may_compile:
                     self.most_steps = max(self.most_steps // 4, FEWEST_STEPS)
                 if invalid.any():
-                    name, last = self.setup.policy.name, self.setup.fleet.machines - 1
-                    raise InputError(f"{name} chose a machine outside 0 to {last}, or compared NaN costs")
+                    raise _invalid_choice(self.setup.policy, self.setup.fleet)
                 if self.records:
                     self.records.add(self.running.tally.log)
                 self.report: Report = report
