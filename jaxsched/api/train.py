@@ -1,7 +1,7 @@
 """Training a dispatch agent from Python, and its learning curves."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from jaxsched.learn.episodes import Setting
 from jaxsched.learn.registry import configure
 from jaxsched.learn.rewards import Reward, check_reward
 from jaxsched.learn.training import KIND, Row, Training, TrainingConfig, check_same_code, cohorts_of, fit, run_record
-from jaxsched.runtime import devices, hosts
+from jaxsched.runtime import devices, hosts, migrations
 from jaxsched.runtime.files import refuse_inputs
 from jaxsched.runtime.runs import run_folder
 
@@ -61,16 +61,11 @@ def _held_out_setting(setting: Setting, jobs: Workload | Trace | None) -> Settin
 
 
 def _comparable(out: str | Path, record: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """A run's `stored` settings, in a form that equals `record` if the run can go on with that.
-
-    A stored fleet lacks the keys that were added after it was written, and a fingerprint may differ by rounding.
-    """
+    """A run's `stored` settings, in a form that equals `record` if the run can go on with that."""
     if "fingerprint" in record and stored.get("own_code") == record["own_code"]:
         check_same_code(out, stored, record["fingerprint"])
-        stored["fingerprint"] = record["fingerprint"]
-    for setting in stored.get("settings", [stored]):
-        with suppress(KeyError, TypeError, InputError):  # then it differs from the new one, and is refused as that
-            setting["fleet"] = Fleet.from_settings(setting["fleet"]).settings()
+        stored["fingerprint"] = record["fingerprint"]  # they may differ by rounding
+    migrations.complete_fleets(stored, lambda fleet: Fleet.from_settings(fleet).settings())
     return stored
 
 
@@ -103,7 +98,7 @@ def trained(
         writer = LogWriter(Path(out), tensorboard) if hosts.leads() else None
         record = run_record(config, settings, policy)
         comparable = partial(_comparable, out, record)
-        folder = run_folder(out, KIND, record, resume=resume, overwrite=overwrite, with_defaults=comparable)
+        folder = run_folder(out, KIND, record, resume=resume, overwrite=overwrite, comparable=comparable)
     elif tensorboard:
         raise InputError("TensorBoard's files go into the run folder, so `tensorboard` needs `out`")
 

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,13 @@ def upgrade_settings(settings: dict[str, Any], kind: str, version: int) -> dict[
     if settings.get("agent") == "ppo":
         return settings | {"hyperparameters": {"demand_jobs": 0} | settings["hyperparameters"]}
     return settings
+
+
+def complete_fleets(stored: dict[str, Any], completed: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """A stored fleet lacks the keys that were added after it was written. `completed` gives them their defaults."""
+    for setting in stored.get("settings", [stored]):
+        with suppress(KeyError, TypeError, InputError):  # then it differs from the new one, and is refused as that
+            setting["fleet"] = completed(setting["fleet"])
 
 
 def adopt_prefix_digests(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:

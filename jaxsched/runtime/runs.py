@@ -133,12 +133,12 @@ def run_folder(
     *,
     resume: bool = False,
     overwrite: bool = False,
-    with_defaults: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    comparable: Callable[[dict[str, Any]], dict[str, Any]] = dict,
 ) -> Iterator[Path]:
     """Start and lock a run folder or, with `resume`, check that the one there has the same settings.
 
     Inside the block, any `state_files` in the folder belong to these settings, so the caller can load them to resume.
-    `with_defaults` adds the keys that stored settings lack.
+    `comparable` brings the stored settings into the form in which they are compared.
     """
     folder, settings = Path(folder), json.loads(json.dumps(settings))
     if resume and overwrite:
@@ -151,7 +151,7 @@ def run_folder(
         if started:
             migrations.adopt_unlisted_run(folder / SETTINGS, states, _is_intact)
         if started and resume:
-            stored = json.loads(json.dumps(with_defaults(read_settings(folder, kind))))
+            stored = json.loads(json.dumps(comparable(read_settings(folder, kind))))
             migrations.adopt_prefix_digests(folder, stored, settings)
             _require_same(folder, stored, settings)
         else:
