@@ -87,7 +87,7 @@ def _solve_block(algorithms: Sequence[Algorithm], keys: np.ndarray, outcomes: Ou
     for column, algorithm in enumerate(algorithms):
         if whole.problem not in algorithm.problems:
             continue
-        devices.stop_if_unwanted()
+        devices.raise_if_cancelled()
         assignment, work, capped = solve(algorithm)
         results = _evaluate(count, batch, assignment), work, capped
         scores, work, capped = jax.tree.map(lambda x: np.asarray(x)[:count], results)

@@ -72,7 +72,7 @@ def _run_blocks(
                 watch(jax.tree.map(lambda *blocks: sum(blocks), *counts[index].values()))
 
     def stop_if_asked() -> None:
-        devices.stop_if_unwanted()
+        devices.raise_if_cancelled()
         if stop and stop.is_set():
             raise CancelledError
 

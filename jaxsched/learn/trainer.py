@@ -150,7 +150,7 @@ class Epochs:
         for point, (first, stop) in enumerate(pairwise(edges)):
             calls = []
             for steps_of_call in devices.cut(range(first, stop), trainer.steps_at_once):
-                devices.stop_if_unwanted()
+                devices.raise_if_cancelled()
                 bounds = np.int32(steps_of_call.start), np.int32(steps_of_call.stop)
                 states, episodes, result = trainer.run_steps(states, episodes, batches, *bounds)
                 sums, metrics = jax.device_get(result)

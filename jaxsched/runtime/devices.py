@@ -156,7 +156,7 @@ def halving_if_out_of_memory(work: Callable[[range], Result], rows: range) -> li
 _cancelled: ContextVar[Event | None] = ContextVar("cancelled", default=None)
 
 
-def stop_if_unwanted() -> None:
+def raise_if_cancelled() -> None:
     """A long block calls this between its parts. It raises `CancelledError` if the block's `map_blocks` has ended."""
     if (cancelled := _cancelled.get()) and cancelled.is_set():
         raise CancelledError
@@ -165,7 +165,7 @@ def stop_if_unwanted() -> None:
 def _awaited(future: Future[Result]) -> Result:
     """The result. It polls, because a wait with no timeout can sleep through Ctrl-C."""
     while not future.done():
-        stop_if_unwanted()
+        raise_if_cancelled()
         wait([future], timeout=0.2)
     return future.result()
 
@@ -177,7 +177,7 @@ def map_blocks(
 
     Compiled code releases the GIL, so threads fill the cores without a change to JAX's configuration. Only a few
     results wait at any time. An interrupt or an error sets `stop`, and ends the running blocks at their next
-    `stop_if_unwanted`. With `abandon`, for blocks that may take long to get there, it does not wait for them.
+    `raise_if_cancelled`. With `abandon`, for blocks that may take long to get there, it does not wait for them.
     """
     # Once glibc has freed a piece this large it keeps smaller ones for reuse, instead of faulting in their pages anew.
     np.empty(31 * 2**20, np.uint8)
