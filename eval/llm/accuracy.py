@@ -20,7 +20,7 @@ from jaxsched.dispatch.config import RunConfig
 from jaxsched.dispatch.model.llm.server import predicted_step
 from jaxsched.dispatch.policies.registry import FIXED
 from jaxsched.dispatch.simulate import simulate
-from jaxsched.report.summary import figures
+from jaxsched.report.summary import metrics_of
 from train.llm_roofline import fit
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -79,7 +79,7 @@ def predicted(row: Any) -> dict[str, float]:
         return {}
     source, fleet = light_load(row) if row.table == "light-load" else clients(row), js.Fleet(groups)
     config = RunConfig(width=32 if fleet.is_split else 1)
-    values = figures(simulate([FIXED["least-request"]], source, fleet, config)[0], source, fleet).values
+    values = metrics_of(simulate([FIXED["least-request"]], source, fleet, config)[0], source, fleet).values
     times = {f"our_{name}_ms": 1000 * values[f"mean_{name}"] for name in ("tpot", "ttft")}
     return {} if values["too_large"] else times | {"our_output_tok_s": values["output_tokens_per_second"]}
 

@@ -10,7 +10,7 @@ from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.errors import InputError
 from jaxsched.formats.llm_summary import Summary
 from jaxsched.report.results import Row
-from jaxsched.report.summary import figures
+from jaxsched.report.summary import metrics_of
 
 ROUNDS, CLOSE = 12, 0.002
 STREAMS = 4
@@ -23,7 +23,7 @@ def _predicted(summary: Summary, replica: Group) -> dict[str, float]:
     load = {"rate": summary.rate} if summary.rate else {"concurrency": summary.concurrency}
     workload, fleet = Workload(jobs=summary.requests, **tokens, **load), Fleet([replica])  # type: ignore[arg-type]
     (totals,) = simulate([FIXED["round-robin"]], workload, fleet, RunConfig(streams=STREAMS))
-    values = figures(totals, workload, fleet).values
+    values = metrics_of(totals, workload, fleet).values
     if values["too_large"]:
         raise InputError("the benchmark's requests do not fit this replica's cache or context; check its keys")
     return values

@@ -34,7 +34,7 @@ from jaxsched.dispatch.workloads.trace import Resampled, Trace
 from jaxsched.errors import InputError
 from jaxsched.report.ranking import rank
 from jaxsched.report.results import ComparisonData, Row
-from jaxsched.report.summary import Metrics, figures, mean_metrics
+from jaxsched.report.summary import Metrics, mean_metrics, metrics_of
 from jaxsched.report.tables import comparison_text
 from jaxsched.report.unset_deadline import deadline_notes, shown_comparison
 from jaxsched.report.words import listed
@@ -137,7 +137,7 @@ def _measure(
         own_signs = []
         for policy in seeds:
             totals = next(runs)
-            found.seeds.setdefault(name, []).append(plan.figures(totals))
+            found.seeds.setdefault(name, []).append(plan.metrics(totals))
             found.histograms[name] = found.histograms.get(name, 0.0) + totals.histogram.sum(axis=0)
             own_signs.append(Signs.of(totals, plan))
             for kind in tables:
@@ -287,7 +287,9 @@ def compare(
         if resamples and isinstance(source, Trace):
             copies, each_apart = Resampled(source), replace(config, streams=resamples, sections=resamples, recorded=0)
             runs = _run(named, copies, fleet, each_apart, phase(1))
-            spread = {name: mean_metrics([figures(next(runs), copies, fleet) for _ in named[name]]) for name in named}
+            spread = {
+                name: mean_metrics([metrics_of(next(runs), copies, fleet) for _ in named[name]]) for name in named
+            }
     rank(rows, spread, resampled=bool(resamples))
     if ceiling := found.ceiling:
         for row in rows:

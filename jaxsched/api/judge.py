@@ -150,7 +150,7 @@ class Judge:
             raise _CannotPass
         run, is_long = partial(self._run, may_stop), is_open(source)
         plan, runs, (queues,) = run_to_settle(run, source, fleet, config, self.fewer_streams, is_long)
-        found = mean_metrics([*map(plan.figures, runs)])
+        found = mean_metrics([*map(plan.metrics, runs)])
         values = (without_limit(found) if queues is Queues.GROWING and is_long else found).values
         verdicts = {slo: [self._judged(slo, runs)] for slo in self._counted_slos}
         for slo in {*self.slos} - {*self._counted_slos}:

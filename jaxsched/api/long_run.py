@@ -24,7 +24,7 @@ from jaxsched.dispatch.model.fleet import Fleet
 from jaxsched.dispatch.model.machines import per_machine
 from jaxsched.dispatch.workloads.generated import Workload
 from jaxsched.dispatch.workloads.trace import Trace
-from jaxsched.report.summary import HOUR, QUEUED_TIMES, Metrics, figures
+from jaxsched.report.summary import HOUR, QUEUED_TIMES, Metrics, metrics_of
 
 USUAL_WORK = 2**26  # streams x jobs x machines, beyond which a run gets fewer streams unless the user set them
 TOKEN_COST = 16  # a request to a language model counts as this many jobs
@@ -58,10 +58,10 @@ class Plan(NamedTuple):
     def counted(self) -> int:
         return self.source.jobs - self.config.warm_up
 
-    def figures(self, totals: Totals) -> Metrics:
+    def metrics(self, totals: Totals) -> Metrics:
         """In the long run, usage is that of an average hour, without the time that the last jobs take to drain."""
         if not self.is_long_run:
-            return figures(totals, self.source, self.fleet)
+            return metrics_of(totals, self.source, self.fleet)
         sums, fleet = dict(totals.sums), self.fleet
         paid = HOUR / (sums["duration"] + sums["drain"])
         if fleet.has_watts:
@@ -72,7 +72,7 @@ class Plan(NamedTuple):
         if fleet.is_llm:
             sums["output_tokens"] = sums["output_tokens"] * HOUR / sums["duration"]
         sums |= {"duration": np.full_like(paid, HOUR), "drain": np.zeros_like(paid)}
-        return figures(totals._replace(sums=sums), self.source, fleet)
+        return metrics_of(totals._replace(sums=sums), self.source, fleet)
 
 
 def without_limit(found: Metrics) -> Metrics:

@@ -61,7 +61,7 @@ def task_metrics(source: Source) -> list[str]:
     return [*TASK_METRICS[: 1 + source.graphs.has_several_tasks], "too_large"] if source.graphs else []
 
 
-def figures(totals: Totals, source: Source, fleet: Fleet) -> Metrics:
+def metrics_of(totals: Totals, source: Source, fleet: Fleet) -> Metrics:
     sums, quantiles = totals.sums, {name: (share, "response") for name, share in QUANTILES.items()}
     completed = sums["jobs"] - np.sum([sums[cause] for cause in CAUSES], axis=0)
     samples = {
