@@ -257,22 +257,39 @@ class Graph:
         if kind == "dynamic_slice":
             starts = self.add("Concat", *(self.add("Reshape", one, self.constant([1])) for one in inputs[1:]), axis=0)
             return self.window(inputs[0], whole.shape, starts, given["slice_sizes"], range(whole.ndim))
-        if kind == "gather" and given["mode"] != GatherScatterMode.FILL_OR_DROP:
-            numbers, sizes, result = given["dimension_numbers"], given["slice_sizes"], equation.outvars[0].aval
-            axes, index_rank = numbers.start_index_map, equation.invars[1].aval.ndim
-            others_whole = all(sizes[axis] == size for axis, size in enumerate(whole.shape) if axis not in axes)
-            if index_rank == 1 and others_whole:
-                window = self.window(inputs[0], whole.shape, inputs[1], sizes, axes)
-                return self.add("Reshape", window, self.shape(result.shape))
-            rows_first = numbers.offset_dims == tuple(range(index_rank - 1, result.ndim))
-            if axes == numbers.collapsed_slice_dims == (0,) and others_whole and rows_first:
-                last = self.add("Sub", self._size(whole.shape[0]), self.constant(1))
-                return self.add("GatherND", inputs[0], self.clamped(inputs[1], last))
+        if kind == "gather":
+            return self._gather(equation, *inputs)
         if kind in ("scatter", "scatter-add") and _writes_one_row(equation):
             chosen = self.add("Equal", self.iota(whole.shape, 0, equation.invars[1].aval.dtype), inputs[1])
             new = inputs[2] if kind == "scatter" else self.add("Add", inputs[0], inputs[2])
             return self.where(chosen, new, inputs[0], whole.dtype)
         return None
+
+    def _gather(self, equation: Any, array: str, indices: str) -> str | None:
+        """One window of an array, or its entries along one axis."""
+        given, whole, result = equation.params, equation.invars[0].aval, equation.outvars[0].aval
+        numbers, sizes = given["dimension_numbers"], given["slice_sizes"]
+        axes, index_rank = numbers.start_index_map, equation.invars[1].aval.ndim - 1
+        if not axes or any(sizes[axis] != size for axis, size in enumerate(whole.shape) if axis not in axes):
+            return None
+        last = self.add("Sub", *(self.shape([each[axis] for axis in axes]) for each in (whole.shape, sizes)))
+        starts, after = self.clamped(indices, last), range(axes[0] + index_rank, result.ndim)
+        if index_rank == 0:
+            window = self.window(array, whole.shape, indices, sizes, axes)
+            found, after = self.add("Reshape", window, self.shape(result.shape)), range(0)
+        elif axes == numbers.collapsed_slice_dims == axes[:1] and numbers.offset_dims == (*range(axes[0]), *after):
+            found = self.add("Gather", array, self.add("Squeeze", starts, self.constant([index_rank])), axis=axes[0])
+        else:
+            return None
+        if given["mode"] != GatherScatterMode.FILL_OR_DROP:
+            return found
+        # `jnp.take` gives its fill value for an index that is out of range.
+        unmoved = self.cast(self.add("Equal", starts, self.cast(indices, np.int64)), np.int32)
+        inside = self.add("ReduceMin", unmoved, self.constant([index_rank]), keepdims=0)
+        inside = self.add("Reshape", inside, self.shape([*equation.invars[1].aval.shape[:-1], *[1] * len(after)]))
+        return self.where(
+            self.cast(inside, bool), found, self.constant(given["fill_value"], result.dtype), result.dtype
+        )
 
     def _control(self, equation: JaxprEqn, inputs: list[str]) -> list[str] | None:
         kind, given = equation.primitive.name, equation.params

@@ -123,6 +123,29 @@ def test_a_network_with_attention_and_a_rule_that_reads_tokens(tmp_path):
     assert names == ["backlog", "execution", "match", "slots", "usable", "length", "deadline", "gap", "kv_used"]
 
 
+def test_take_reads_along_any_axis_and_fills_what_is_out_of_range():
+    def read(wait, table, index):
+        return [
+            jnp.take(wait, index),
+            jnp.take(wait, index[0]),
+            jnp.take(wait > 1, index[2]),
+            jnp.take(table, index, axis=0, fill_value=-7),
+            jnp.take(table, index.reshape(2, 2), axis=1),
+            jnp.take(table, index[2], axis=1),
+            table[:, index],
+            table[index],
+        ]
+
+    inputs = {"wait": np.arange(5, dtype="f"), "table": np.arange(24, dtype="f").reshape(3, 4, 2)}
+    inputs["index"] = np.int32([3, -1, 9, -8])
+    any_fleet = jax.ShapeDtypeStruct(jax.export.symbolic_shape("machines"), "f")
+    traced, expected = jax.make_jaxpr(read)(any_fleet, inputs["table"], inputs["index"]), jax.jit(read)(**inputs)
+    model = onnx_graph.to_model(traced, list(inputs), [f"out{number}" for number in range(len(expected))], ())
+    found = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, np.asarray(theirs), strict=True)
+
+
 def test_a_file_that_differs_from_its_policy_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setitem(onnx_graph.PLAIN, "add", "Sub")
     with pytest.raises(js.InputError, match="differs from it"):
