@@ -101,8 +101,10 @@ def load_trained(policy: PolicyLike) -> Trained | None:
     if not isinstance(policy, str | Path):
         return policy if isinstance(policy, Trained) else None
     folder, _, code = str(policy).rpartition("@")
-    if not (folder and ".py:" in code and (Path(folder) / SETTINGS).is_file()):
+    if not (folder and ".py" in code and (Path(folder) / SETTINGS).is_file()):
         folder, code = str(policy), ""
+    elif ".py:" not in code:
+        raise InputError(f"{policy} does not say which network or learner of that file; write {policy}:NAME")
     if policy in (*POLICIES, *NEWER, *ROUTERS, *QUEUED) or not Path(folder).is_dir():
         return None
     from jaxsched.learn.training import load_run

@@ -145,6 +145,8 @@ def test_code_that_fits_a_runs_weights_but_scores_otherwise_is_refused(own, tmp_
     options = {"workload": LIGHT, "fleet": ONE_FAST, "reward": quickly, "out": tmp_path / "run"}
     assert len(js.train_dispatch(Bandit(), **options).curves) == 1
     assert len(js.load_run(tmp_path / "run", Bandit()).policies) == 1
+    with pytest.raises(js.InputError, match=r"mine\.py:NAME"):
+        js.compare(f"{tmp_path}/run@{tmp_path}/mine.py")
     Bandit = type("Bandit", (Bandit,), {"scores": lambda self, means, observation: -means})  # noqa: N806
     with pytest.raises(js.InputError, match="gives other scores"):
         js.load_run(tmp_path / "run", Bandit())
@@ -158,6 +160,14 @@ def test_a_networks_fingerprint_tells_its_activation():
         for activation in (nn.relu, nn.gelu, lambda x: jnp.maximum(x, 0))
     )
     assert is_same_code(relu, again) and not is_same_code(relu, gelu)
+
+
+def test_rounding_does_not_change_a_deep_networks_fingerprint():
+    def deep(activation):
+        layers = [layer for _ in range(8) for layer in (nn.Dense(256), activation)]
+        return network_fingerprint(nn.Sequential([*layers, nn.Dense(1), jnp.squeeze]), 10, 12)
+
+    assert is_same_code(deep(jnp.tanh), deep(lambda x: jax.lax.reduce_precision(jnp.tanh(x), 8, 7)))
 
 
 def test_mistakes_in_own_code_are_named(own):
