@@ -67,6 +67,9 @@ def _against_baselines(results: Results) -> list[Claim]:
     skewed = where(results["airl-jobs-paired"], **SKEWED)
     machines = results["airl-machines-paired"].query("io_machines != 0.5")
     used = where(results["airl-jobs"], metric="utilization", **SKEWED).set_index("method")["mean"]
+    responses = where(results["airl-machines-paired"], metric="mean_response", against="airl")
+    responses = responses.query("0.3 <= io_machines <= 0.7")
+    slower = {name: where(responses, method=name) for name in ("suitable", "dqn")}
     return [
         (
             "AIRL is far ahead of Random, Round Robin, Earliest and Sensible",
@@ -94,6 +97,12 @@ def _against_baselines(results: Results) -> list[Claim]:
             f"{_span(_leads(machines, 'suitable')['difference'])} points over Suitable, "
             f"{_span(_leads(machines, 'dqn')['difference'])} over DQN",
             [_ahead(_leads(machines, "suitable", *BLIND)).all(), _ahead(_leads(machines, "dqn")).all()],
+        ),
+        (
+            "Its mean response is the shortest with 30 to 70% I/O machines",
+            f"Against it, Suitable's is {_span(slower['suitable']['ratio'] - 1)}% and DQN's "
+            f"{_span(slower['dqn']['ratio'] - 1)}%",
+            [*_ahead(slower["suitable"]), *_ahead(slower["dqn"])],
         ),
         (
             "Its utilization is between Suitable's and the other rules'",

@@ -52,6 +52,12 @@ def test_without_a_deadline_or_a_matching_machine_it_takes_the_earliest_finish()
     assert choice([0, 0, 0, 0, 0, 9, 9, 0, 9, 9], 0.5, load=0.9, usable=np.arange(10) >= 5) == 7
 
 
+def test_it_serves_one_machine_and_outlives_a_moment_with_none():
+    assert choice([5], 1, load=2) == 0
+    assert choice([0, 0, 0, 7], 1, load=0.9, usable=np.arange(4) == 3) == 3
+    choice([0] * 4, 1, load=0.9, usable=False)  # any answer will do, but the averages must stay finite
+
+
 @pytest.mark.slow
 def test_it_is_well_ahead_of_triage_on_the_skewed_load_at_any_time_scale():
     ours, triage = js.compare(["shadow-price", "triage"], SKEWED, streams=8, breakdown=False).rows
