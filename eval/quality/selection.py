@@ -1,13 +1,14 @@
 """How well the selectors choose, on unseen instances.
 
-    python -m eval.quality.selection --cache runs/selector-eval --shared ../shared [experiment ...]
+    python -m eval.quality.selection --cache runs/selector-eval [experiment ...]
 
 Each experiment writes eval/results/selector-NAME.csv, from which figures/draw_papers.py makes the manual's tables.
 Labels and trained selectors stay in the cache, so a killed run goes on. The random forest needs the `bench` extra, and
-the scenarios the `aslib` extra.
+the scenarios the `aslib` extra. For `aslib` and `auto`, JAXSCHED_SHARED must name the folder with data/ and reference/.
 """
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,9 @@ def supervised(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
 
 def aslib(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
     """DN3 with its default settings on each scenario's own folds, beside the published random forest."""
-    for row in pd.read_csv(flags.shared / "reference/aslib.csv").itertuples():
-        examples = jaxsched.read_examples(flags.shared / "data/aslib" / row.scenario)
+    shared = Path(os.environ["JAXSCHED_SHARED"])
+    for row in pd.read_csv(shared / "reference/aslib.csv").itertuples():
+        examples = jaxsched.read_examples(shared / "data/aslib" / row.scenario)
         summary = jaxsched.cross_validate_selector(examples, "dn3").summary()
         summary = summary.loc[
             ["dn3", "dn3-seeds", "single-best", "oracle"], ["mean_cost", "gap_closed", "gap_closed_ci"]
@@ -86,7 +88,7 @@ def auto(flags: argparse.Namespace) -> Iterator[pd.DataFrame]:
     """The shipped selector on the public instances, with 100 draws of weights for each, against fixed algorithms."""
     shipped, every = jaxsched.load_selector(), []
     for problem in ("makespan", "unrelated-makespan", "bin-packing"):
-        files = sorted((flags.shared / "data" / problem).iterdir())
+        files = sorted(Path(os.environ["JAXSCHED_SHARED"], "data", problem).iterdir())
         every += [each for file in files for each in jaxsched.read_instances(file, problem).values()]
     labels = jaxsched.label_pool(len(every), flags.cache / "public", generate=lambda _: every)
     outside = sum(bool(pick.outside) for pick in jaxsched.select_algorithms(every))
@@ -111,7 +113,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiments", nargs="*", help=f"any of {', '.join(EXPERIMENTS)}; by default all")
     parser.add_argument("--cache", type=Path, default=Path("runs/selector-eval"))
-    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="the folder of public data")
     parser.add_argument("--out", type=Path, default=RESULTS)
     flags = parser.parse_args()
     if unknown := set(flags.experiments) - set(EXPERIMENTS):
