@@ -30,15 +30,20 @@ def test_busy_workers_that_share_cores_are_not_taken_for_slow_workers(read):
     assert read(text(log)).mean_length == pytest.approx(log["work"].mean(), rel=0.01)
 
 
+def behind_single_workers(log):
+    """The log with responses in place of its servers."""
+    done = log.groupby("server")["work"].cumsum()
+    end = done + (log["arrival"] - done + log["work"]).groupby(log["server"]).cummax()  # Lindley's recursion
+    return log.assign(response=end - log["arrival"]).drop(columns="server")
+
+
 def large_fleet(machines, jobs, halves=False):
     """A stretch of the steady state of single workers at 60% load, whose log names no servers."""
     rng, warm_up = np.random.default_rng(0), 50 * machines
     running = np.where(halves & (np.arange(warm_up + jobs) > warm_up + jobs / 2), machines // 2, machines)
     log = pd.DataFrame({"arrival": rng.exponential(0.2 / 0.6 / running).cumsum(), "server": rng.integers(running)})
     log["work"] = rng.gamma(2, 0.1, len(log))
-    done = log.groupby("server")["work"].cumsum()
-    end = done + (log["arrival"] - done + log["work"]).groupby(log["server"]).cummax()  # Lindley's recursion
-    return log.assign(response=end - log["arrival"]).drop(columns="server")[warm_up:]
+    return behind_single_workers(log)[warm_up:]
 
 
 @pytest.mark.parametrize("shape", [(64, 300), (64, 2000), (1000, 20_000), (64, 20_000, True), (1000, 100_000, True)])
@@ -136,3 +141,13 @@ def test_a_server_that_never_held_two_requests_does_not_get_the_slots_of_a_large
     small = large[:150].assign(arrival=np.arange(150) * 0.5, response=large["work"].clip(upper=0.4), server="small")
     trace = read(text(pd.concat([large, small]).sort_values("arrival")))
     assert [group.slots > 1 for group in trace.served_by.groups] == [True, False]
+
+
+def test_a_large_fleet_at_light_load_does_not_hide_a_quarter_of_its_time(read):
+    """In this draw, responses happen to grow less with the requests in flight than their waiting would suggest."""
+    rng, jobs = np.random.default_rng([0, 32, 3000]), 4920
+    arrival, work = rng.exponential(1 / 32, jobs).cumsum(), rng.lognormal(np.log(0.2) - 0.5, 1, jobs)
+    log = behind_single_workers(pd.DataFrame({"arrival": arrival, "work": work, "server": rng.integers(32, size=jobs)}))
+    assert log["work"][-3000:].sum() < 0.75 * log["response"][-3000:].sum()
+    with pytest.raises(js.InputError, match="queueing.*names no server"):
+        read(text(log[-3000:]))

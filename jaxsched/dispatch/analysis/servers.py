@@ -241,7 +241,7 @@ def may_hide_queueing(visits: Visits) -> bool:
         return True
     slope = crowd @ logs / variation
     error = np.sqrt(crowd**2 @ (logs - slope * crowd) ** 2) / variation
-    return bool(abs(slope) + 2 * error > MOST_WAITING or slope > max(2 * error, SOME_WAITING))
+    return bool(abs(slope) + SIGNIFICANT * error > MOST_WAITING or slope > max(2 * error, SOME_WAITING))
 
 
 def infer_balancer(visits: Visits, slots: np.ndarray) -> str:
