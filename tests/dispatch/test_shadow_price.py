@@ -66,3 +66,11 @@ def test_it_is_well_ahead_of_triage_on_the_skewed_load_at_any_time_scale():
     slower = js.Workload(25 / 1024, 4000, SKEWED.mix, 0.25 * 1024, mean_length=0.2 * 1024)
     (scaled,) = js.compare("shadow-price", slower, streams=8, breakdown=False).rows
     assert scaled["success_rate"] == ours["success_rate"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deadline", [2, 60])
+def test_a_deadline_that_no_job_comes_near_costs_no_response_time(deadline):
+    loose = js.Workload(jobs=4000, mix=SKEWED.mix, deadline=deadline)
+    rows = js.compare(["shadow-price", "triage"], loose, streams=8, breakdown=False).rows
+    assert rows[0]["success_rate"] == 1 and rows[0]["mean_response"] == pytest.approx(rows[1]["mean_response"])

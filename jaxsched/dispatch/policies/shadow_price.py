@@ -128,5 +128,7 @@ def shadow_price(constants: Constants, averages: Averages, seen: Observation, ke
         ahead = horizon.slacks * averages.slack * per_second + horizon.executions
         taken = execution if number == len(constants.horizons) else jnp.clip(ahead - wait, 0, execution)
         cost += _price(horizon, ahead, wait, load, speed, seen) * taken * speed
-    # Without a deadline there is nothing to trade response time for.
-    return averages, seen.lowest(jnp.where(seen.deadline < jnp.inf, cost, seen.response))
+    # There is nothing to trade response time for without a deadline, or while a typical job would be in time even
+    # if it waited for this one on any machine.
+    at_risk = (seen.deadline < jnp.inf) & (jnp.where(seen.usable, seen.response, 0).max() >= averages.slack)
+    return averages, seen.lowest(jnp.where(at_risk, cost, seen.response))
