@@ -24,7 +24,7 @@ from jaxsched.learn.features import (
     share,
     table,
 )
-from jaxsched.learn.networks import Chooser, Table, matmul, rate
+from jaxsched.learn.networks import ZEROS, Chooser, Table, fleet_layer, rate
 
 SEES = "counts, weights, past responses, any LLM metrics"
 HIDDEN, HISTORY_FEATURES, FLEET_FEATURES = 8, 3, 3
@@ -106,13 +106,9 @@ class BalancerNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, features: Table) -> Array:
-        spread, zeros = nn.initializers.normal(0.3, jnp.float32), nn.initializers.constant(0, jnp.float32)
-        machine = self.param("machine", spread, (MACHINE_FEATURES, HIDDEN))
-        fleet = self.param("fleet", spread, (FLEET_FEATURES, HIDDEN))
-        bias, output = self.param("bias", zeros, (HIDDEN,)), self.param("output", zeros, (HIDDEN,))
-        direct = self.param("direct", zeros, (MACHINE_FEATURES,))
         of_machines, of_fleet = features[:, :MACHINE_FEATURES], features[0, MACHINE_FEATURES:]
-        hidden = nn.relu(matmul(of_machines, machine) + (bias + matmul(of_fleet, fleet))[None])
+        hidden = fleet_layer(self, of_machines, of_fleet, HIDDEN)
+        output, direct = self.param("output", ZEROS, (HIDDEN,)), self.param("direct", ZEROS, (MACHINE_FEATURES,))
         return -((hidden * output[None]).sum(axis=1) + (of_machines * direct[None]).sum(axis=1))
 
 

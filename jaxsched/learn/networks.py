@@ -20,10 +20,20 @@ matmul = partial(jnp.matmul, precision="highest")
 Dense = partial(nn.Dense, precision="highest")
 
 Table = Float[Array, "machines features"]
+ZEROS = nn.initializers.constant(0, jnp.float32)
 
 
 def first_weights(network: nn.Module, key: Array, *input_shape: int) -> Any:
     return network.init(key, jnp.ones(input_shape, jnp.float32))["params"]
+
+
+def fleet_layer(module: nn.Module, of_machines: Table, of_fleet: Array, width: int) -> Array:
+    """A hidden layer of `module` for each machine, on its own features and those that the whole fleet shares."""
+    spread = nn.initializers.normal(0.3, jnp.float32)
+    machine = module.param("machine", spread, (of_machines.shape[1], width))
+    fleet = module.param("fleet", spread, (len(of_fleet), width))
+    bias = module.param("bias", ZEROS, (width,))
+    return nn.relu(matmul(of_machines, machine) + (bias + matmul(of_fleet, fleet))[None])
 
 
 def rate(network: nn.Module, weights: Any, inputs: Array) -> tuple[Array, Any]:

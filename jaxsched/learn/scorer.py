@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxsched.dispatch.policies.policy import ROUNDING, Observation, Policy
 from jaxsched.learn.features import TINY, as_float, share, sign, table
-from jaxsched.learn.networks import Chooser, Table, matmul, rate
+from jaxsched.learn.networks import ZEROS, Chooser, Table, fleet_layer, rate
 from jaxsched.runtime.runs import load_arrays
 
 SHIPPED = Path(__file__).with_name("scorer.safetensors")
@@ -105,13 +105,9 @@ class ScoreNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, features: Table) -> Array:
-        spread, zeros = nn.initializers.normal(0.3, jnp.float32), nn.initializers.constant(0, jnp.float32)
-        machine = self.param("machine", spread, (MACHINE_FEATURES, HIDDEN))
-        fleet = self.param("fleet", spread, (FLEET_FEATURES, HIDDEN))
-        bias = self.param("bias", zeros, (HIDDEN,))
-        output = self.param("output", zeros, (2, HIDDEN))
         of_machines, of_fleet = features[:, :MACHINE_FEATURES], features[0, MACHINE_FEATURES:]
-        hidden = nn.relu(matmul(of_machines, machine) + (bias + matmul(of_fleet, fleet))[None])
+        hidden = fleet_layer(self, of_machines, of_fleet, HIDDEN)
+        output = self.param("output", ZEROS, (2, HIDDEN))
         # A matrix-vector product can round equal rows differently, which would break ties between equal machines.
         return -(hidden * jnp.where(of_fleet[0] > 0, output[0], output[1])[None]).sum(axis=1)
 
