@@ -81,6 +81,7 @@ def test_the_autoscaler_follows_what_is_full():
     assert scaled(target=5, metric="waiting")[0] < scaled(target=0.2, metric="waiting")[0]
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_size_finds_the_cheapest_deployment_and_writes_its_fleet(cli, tmp_path):
     ran = cli(*DEPLOY, "--out", tmp_path / "out", "--json")
@@ -103,6 +104,7 @@ def test_size_finds_the_cheapest_deployment_and_writes_its_fleet(cli, tmp_path):
     assert Path(tmp_path, "out/cost-latency.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_spares_are_in_every_cost_and_a_split_answer_names_the_plain_one(tmp_path):
     workload = js.Workload(rate=30, jobs=1500, input_tokens=4000, output_tokens=100, tokens_cv=0.1)
@@ -117,6 +119,7 @@ def test_spares_are_in_every_cost_and_a_split_answer_names_the_plain_one(tmp_pat
     assert f"Without splitting, the cheapest is {plain['replicas']} replicas of" in repr(found)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_requests_beyond_the_models_context_count_against_the_slo_and_are_named():
     workload = js.Workload.of_tokens([500] * 49 + [50_000], [50] * 50, rate=5, jobs=1500)

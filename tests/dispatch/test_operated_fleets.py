@@ -204,6 +204,7 @@ def test_a_run_that_ends_before_the_replicas_fill_gets_a_warning():
     assert (told(brief), told(brief.scaled(0.01))) == (True, False)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_size_names_no_replica_that_passes_only_because_the_requests_end():
     """A replica takes over 0.1 s for each of 20 prompts a second."""
