@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from eval.papers import summary
-from eval.papers.hccms import totals
 from eval.papers.run import margin
+from eval.papers.selectors import totals
 
 draws = st.builds(
     lambda seed, count, spread: np.random.default_rng(seed).normal(5, spread, count),
