@@ -153,6 +153,11 @@ class Records:
                 column[rows, stream] = field[stream, : len(rows)]
 
 
+def _sent_once(arrays: Any) -> Any:
+    """Inputs of several calls. On a CPU, `device_put` takes longer than passing NumPy's arrays to each."""
+    return arrays if devices.on_cpu() else jax.device_put(arrays)
+
+
 def _padded(column: np.ndarray, rows: int) -> np.ndarray:
     return np.concatenate([column, np.zeros((rows - len(column), *column.shape[1:]), column.dtype)])
 
@@ -175,8 +180,7 @@ class Runner:
         warm_up = setup.config.warm_up
         looks = [int(share * (setup.source.jobs - warm_up)) for share in EARLY_LOOKS if is_watched]
         self.pauses = [warm_up] * bool(warm_up) + [warm_up + jobs for jobs in looks if jobs * size >= WORTH_A_CALL]
-        # On a CPU, `device_put` takes longer than passing NumPy's arrays to many calls.
-        self.shared = setup.shared if devices.on_cpu() else jax.device_put(setup.shared)
+        self.shared = _sent_once(setup.shared)
         like = setup.shapes(self.program)
         self.running = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), like)
         sections = min(size, setup.config.histograms)
@@ -190,7 +194,7 @@ class Runner:
         jobs = source.draw(self.setup.config.seed, streams, first, read)
         if self.size > 1 and jobs.gap.shape[1] > 1:
             return jax.device_put(jax.tree.map(lambda field: np.broadcast_to(field, jobs.gap.shape).T, jobs))  # type: ignore[no-any-return]
-        return jax.tree.map(lambda field: _padded(np.asarray(field)[:, 0], rows), jobs)  # type: ignore[no-any-return]
+        return _sent_once(jax.tree.map(lambda field: _padded(np.asarray(field)[:, 0], rows), jobs))  # type: ignore[no-any-return]
 
     def _stages(self, streams: np.ndarray) -> Iterator[tuple[int, int, Job | None]]:
         """Stretches of the streams: where their table begins, the job before which they end, and that table."""
