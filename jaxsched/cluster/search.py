@@ -12,7 +12,7 @@ from jaxsched.cluster.repair import Packing, Repair, loads, with_nodes
 NEIGHBOURS = 16  # the nodes, beside the new ones, among which pods may move in one trial
 
 
-def as_layout(placement: Placement) -> Packing:
+def as_packing(placement: Placement) -> Packing:
     node, shape = np.nonzero(placement.patterns)
     copies = placement.patterns[node, shape]
     return Packing(placement.offers, np.repeat(shape, copies), np.repeat(node, copies))
@@ -69,7 +69,7 @@ class Search:
 
     def settled(self, placement: Placement, upward: bool, until: float) -> Packing | None:
         """A packing that breaks nothing. What moving pods cannot mend gets larger nodes, if `upward`, or more nodes."""
-        problem, packing = self.problem, as_layout(self.in_zones(placement))
+        problem, packing = self.problem, as_packing(self.in_zones(placement))
         missing = np.repeat(np.arange(len(self.values)), problem.counts - placement.patterns.sum(0))
         packing = packing._replace(
             shape=np.r_[packing.shape, missing], node=np.r_[packing.node, np.full(len(missing), -1)]

@@ -18,7 +18,7 @@ from jaxsched.cluster.patterns import greedy
 from jaxsched.cluster.problem import MixProblem, Placement
 from jaxsched.cluster.program import dive, relax
 from jaxsched.cluster.repair import Packing
-from jaxsched.cluster.search import Search, as_layout
+from jaxsched.cluster.search import Search, as_packing
 from jaxsched.errors import InputError
 
 LEAST_WORK = 4.0  # in the nominal seconds of a `Budget`; many shapes get up to six times as much
@@ -128,7 +128,7 @@ def _search(encoded: Encoded, cluster: Cluster, seed: int, budget: Budget) -> tu
         return best, least
     placement, proved = solve_exactly(problem, bound, cost, budget)
     if placement and problem.price[placement.offers].sum() < cost:
-        best = as_layout(placement)
+        best = as_packing(placement)
     if not (proved or problem.spreads.by_zone.all()) and len(problem.counts) <= FEW_ROWS:
         best = _restarted(search, best, float(least))
     if best is None:

@@ -69,7 +69,7 @@ class DeviceUse:
         return " and ".join(sorted(self.used)) or self.default
 
 
-_uses: ContextVar[tuple[DeviceUse, ...]] = ContextVar("placements", default=())
+_uses: ContextVar[tuple[DeviceUse, ...]] = ContextVar("uses", default=())
 
 
 def _description() -> str:
